@@ -1,0 +1,1 @@
+"""The HTTP front: text, routing and supervision. Never imports MLX."""

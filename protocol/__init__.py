@@ -1,0 +1,1 @@
+"""What the gateway and the workers agree on. Imports neither of them, nor MLX."""

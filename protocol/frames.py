@@ -1,0 +1,182 @@
+"""The frames that cross the link, one msgpack struct to a ZeroMQ message.
+
+A worker says `Hello`, then `Trying` for each attention path that it probes, then `Ready`, and from
+then on `Step`. `Fatal` may come at any point, and is its last word.
+"""
+
+from typing import Literal, get_args
+
+import msgspec
+
+VERSION = 1
+
+HEARTBEAT_SECONDS = 0.5
+MAX_TOP_LOGPROBS = 20
+
+Attention = Literal["compiled", "kernel", "portable", "stock"]
+LADDER: tuple[Attention, ...] = get_args(Attention)  # fastest first
+
+# "error" fails one request, as when the model's logits are not numbers; the worker lives on.
+Finish = Literal["stop", "length", "error"]
+
+
+class Frame(msgspec.Struct, tag=True, omit_defaults=True):
+    pass
+
+
+class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
+    """How to choose each token. Noise depends only on the seed and the position in the reply."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the reply
+    presence_penalty: float = 0.0  # these two on tokens of the reply
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    seed: int = 0  # in [0, 2**64)
+
+
+class Generate(Frame):
+    """Start a reply, or with `emitted`, carry on with one that another worker began."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int  # of the whole reply; with the prompt, at most `Ready.context`
+    sampling: Sampling = Sampling()
+    emitted: list[int] = []
+    logprobs: int | None = None  # how many alternatives to report with each token's own
+    ignore_eos: bool = False
+    checkpoints: list[int] = []  # prompt offsets that later prompts are likely to share
+
+
+class Cancel(Frame):
+    """Drop a request. Unknown ids are ignored."""
+
+    id: int
+
+
+class Introduce(Frame):
+    """The gateway doesn't know this worker: drop all requests, and repeat `Hello` and `Ready`."""
+
+
+class Refuse(Frame):
+    """The gateway won't use this worker, which logs the reason and exits."""
+
+    reason: str
+
+
+class Hello(Frame):
+    version: int
+    model: str  # the name that clients ask for
+    folder: str  # where the checkpoint is, so that the gateway can read its tokenizer
+    revision: str
+    pid: int
+
+
+class Trying(Frame):
+    """Names the path that is to blame if the worker dies before `Ready`."""
+
+    attention: Attention
+
+
+class Ready(Frame):
+    context: int  # the most tokens, prompt and reply, that one request can hold
+    vocab_size: int
+    eos_ids: list[int]
+    attention: Attention
+    passed_over: dict[Attention, str]  # why each faster path is not in use
+    weight_bytes: int
+    pool_bytes: int  # the cap, not what is allocated now
+    page_size: int
+    pages_total: int
+
+
+class Logprobs(msgspec.Struct, array_like=True):
+    """From the model's own distribution, before bias, penalties and temperature. Always finite."""
+
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    """One request's news. A finish of "stop" means that the last token is an EOS."""
+
+    id: int
+    start: int  # the position of `tokens[0]` in the reply
+    tokens: list[int]
+    logprobs: list[Logprobs] = []
+    cached: int = 0  # prompt tokens that this worker didn't have to compute
+    finish: Finish | None = None
+    error: str = ""
+
+
+class Load(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    pages_used: int = 0  # held by requests
+    pages_cached: int = 0  # kept for later ones, and given up on demand
+    memory_bytes: int = 0
+    peak_memory_bytes: int = 0
+
+
+class Step(Frame):
+    """Sent after every step, and as the heartbeat when idle, always by the main loop."""
+
+    outputs: list[Output]
+    load: Load
+
+
+class Fatal(Frame):
+    reason: str
+    retryable: bool
+
+
+ToWorker = Generate | Cancel | Introduce | Refuse
+ToGateway = Hello | Trying | Ready | Step | Fatal
+
+
+class BadFrame(ValueError):
+    pass
+
+
+class _Versioned(msgspec.Struct):
+    version: int = VERSION
+
+
+encode = msgspec.msgpack.Encoder().encode
+_to_worker: msgspec.msgpack.Decoder[ToWorker] = msgspec.msgpack.Decoder(ToWorker)
+_to_gateway: msgspec.msgpack.Decoder[ToGateway] = msgspec.msgpack.Decoder(ToGateway)
+
+
+def decode_to_worker(data: bytes) -> ToWorker:
+    try:
+        return _to_worker.decode(data)
+    except (ValueError, RecursionError) as error:
+        raise BadFrame(f"unreadable frame: {error}") from error
+
+
+def decode_to_gateway(data: bytes) -> ToGateway:
+    try:
+        try:
+            frame = _to_gateway.decode(data)
+        except msgspec.ValidationError:
+            # Another version's Hello may have other fields; say so rather than name one of them.
+            _check_version(msgspec.msgpack.decode(data, type=_Versioned).version)
+            raise
+        if isinstance(frame, Hello):
+            _check_version(frame.version)
+    except BadFrame:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise BadFrame(f"unreadable frame: {error}") from error
+    return frame
+
+
+def _check_version(version: int) -> None:
+    if version != VERSION:
+        raise BadFrame(
+            f"the worker speaks protocol version {version} and the gateway {VERSION}; "
+            "run both from the same install"
+        )

@@ -1,0 +1,109 @@
+"""From what a user types as MODEL to a name and a folder of files."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# Weights, settings and tokenizer; not the ONNX, PyTorch and GGUF copies that many repos add.
+_FILES = [
+    "*.json",
+    "*.jinja",
+    "*.py",
+    "*.tiktoken",
+    "*.txt",
+    "model*.safetensors",
+    "tiktoken.model",
+    "tokenizer.model",
+]
+
+
+class ModelNotFound(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class ModelRef:
+    name: str  # what clients ask for
+    source: str  # an absolute folder, or a Hub id with an optional @revision
+
+    @classmethod
+    def parse(cls, text: str) -> "ModelRef":
+        """Read `[NAME=]SOURCE`. Without a name, a model is called what its owner typed."""
+        name, source = text, text
+        if "=" in text and not _is_folder(text):
+            name, _, source = text.partition("=")
+        if not name or not source:
+            raise ValueError(f"{text!r} is not a model; give a Hub id, a folder, or NAME= either")
+        if _is_folder(source) or source.startswith(("/", ".", "~")):
+            return cls(name, str(Path(source).expanduser().absolute()))
+        if name == text:
+            name = name.partition("@")[0]
+        return cls(name, source if "/" in source else f"mlx-community/{source}")
+
+    def locate(self, *, download: bool) -> Path:
+        """The checkpoint's folder. What is already in the Hub cache is used without the network."""
+        if self.source.startswith("/"):
+            folder = Path(self.source)
+            if not (folder / "config.json").is_file():
+                raise ModelNotFound(f"{folder} is not a model: expected a folder with config.json")
+            return folder
+
+        from huggingface_hub import errors, snapshot_download  # slow to import
+
+        repo, _, revision = self.source.partition("@")
+
+        def snapshot(cached: bool) -> Path:
+            return Path(
+                snapshot_download(
+                    repo, revision=revision or None, allow_patterns=_FILES, local_files_only=cached
+                )
+            )
+
+        try:
+            folder = snapshot(cached=True)
+            if is_complete(folder):
+                return folder
+        except errors.HFValidationError as error:
+            raise ModelNotFound(f"{self.source} is neither a folder nor a Hub id") from error
+        except OSError:
+            pass
+        if not download:
+            raise ModelNotFound(f"{repo} is not downloaded; serve it once without --offline")
+        try:
+            folder = snapshot(cached=False)
+        except errors.GatedRepoError as error:
+            raise ModelNotFound(
+                f"{repo} is gated; accept its terms on huggingface.co and run `hf auth login`"
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+            raise ModelNotFound(f"{self.source} is not on the Hub; check its spelling") from error
+        except Exception as error:  # the Hub client passes on its HTTP library's own errors
+            cause = str(error).strip().partition("\n")[0]
+            raise ModelNotFound(f"can't download {repo}; check the network ({cause})") from error
+        if not is_complete(folder):
+            raise ModelNotFound(f"{repo} lacks config.json or safetensors weights")
+        return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors"))
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether a download got as far as the config and every shard."""
+    files = weight_files(folder)
+    if not files or not (folder / "config.json").is_file():
+        return False
+    _, sharded, count = files[0].stem.rpartition("-of-")
+    return not (sharded and count.isdigit()) or len(files) >= int(count)
+
+
+def revision_of(folder: Path) -> str:
+    """The commit of a Hub snapshot; nothing for a plain folder."""
+    return folder.name if folder.parent.name == "snapshots" else ""
+
+
+def _is_folder(text: str) -> bool:
+    try:
+        return bool(text) and Path(text).expanduser().is_dir()
+    except (OSError, RuntimeError):  # a name too long, or ~nobody
+        return False

@@ -1,0 +1,20 @@
+"""Sizes as people write them. Units are binary, as Apple counts memory: 8GB is 8GiB."""
+
+import re
+
+_UNITS = "bkmgt"
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(?:i?b)?|b)?", re.ASCII)
+
+
+def parse_size(text: str) -> int:
+    found = _SIZE.fullmatch(" ".join(text.lower().split()))
+    if not found:
+        raise ValueError(f"{text!r} is not a size; write it like 512MB or 8GB")
+    return int(float(found[1]) * 1024 ** _UNITS.index(found[2] or "b"))
+
+
+def format_size(size: int) -> str:
+    for power in range(len(_UNITS) - 1, 0, -1):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f} {_UNITS[power].upper()}B"
+    return f"{size} B"

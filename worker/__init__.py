@@ -1,0 +1,1 @@
+"""One model in one process, whose main thread owns every MLX stream and the KV cache."""
