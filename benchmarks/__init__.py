@@ -1,0 +1,1 @@
+"""Developers' measurements. Not part of the wheel."""

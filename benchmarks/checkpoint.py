@@ -1,0 +1,135 @@
+"""Write a random-weight checkpoint of a real model's shape, for timing without a download."""
+
+import importlib
+import json
+from itertools import chain, product
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import click
+import mlx.core as mx
+from mlx.nn.layers.quantized import quantize
+from mlx.utils import tree_flatten
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from gateway.bench.workloads import TASK, WORDS
+
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-4b": {
+        "model_type": "qwen3",
+        "dtype": "bfloat16",
+        "hidden_size": 2560,
+        "intermediate_size": 9728,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rope_theta": 1_000_000,
+        "max_position_embeddings": 40960,
+        "vocab_size": 151936,
+    },
+    "qwen3.5-4b": {
+        "model_type": "qwen3_5",
+        "dtype": "bfloat16",
+        "hidden_size": 2560,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "full_attention_interval": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "max_position_embeddings": 262144,
+        "vocab_size": 248320,
+    },
+    "tiny": {
+        "model_type": "qwen3",
+        "dtype": "float32",
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "rope_theta": 1_000_000,
+        "max_position_embeddings": 16384,
+        "vocab_size": 1024,
+    },
+}
+
+_EOS = "<|endoftext|>"
+_SPECIALS = [_EOS, "<|system|>", "<|user|>", "<|assistant|>"]
+_NOT_WORDS = [*_SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+_TEMPLATE = (
+    "{% for message in messages %}"
+    "<|{{ message.role }}|>{{ message.content }}<|endoftext|>"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+_LOGIT_SPREAD = 3.0
+
+
+def write_checkpoint(folder: Path, shape: dict[str, Any], bits: int | None = None) -> None:
+    config = dict(shape, rms_norm_eps=1e-6, tie_word_embeddings=True, eos_token_id=0)
+    architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
+    mx.random.seed(0)
+    model = architecture.Model(architecture.ModelArgs.from_dict(config))
+
+    # The embedding is the head too. Shrinking the rows of bytes and specials holds their logits
+    # near zero, far below the likely words: a reply is all visible text, and never ends early.
+    vocabulary, width = config["vocab_size"], config["hidden_size"]
+    gain = mx.where(mx.arange(vocabulary) < len(_NOT_WORDS), 0.01, 1.0)[:, None]
+    rows = mx.random.normal((vocabulary, width), scale=_LOGIT_SPREAD / width**0.5)
+    model.model.embed_tokens.weight = rows * gain
+
+    model.set_dtype(getattr(mx, config["dtype"]))
+    if bits:
+        quantize(model, group_size=64, bits=bits)
+        config["quantization"] = {"group_size": 64, "bits": bits}
+    weights = dict(tree_flatten(model.parameters()))
+    for weight in weights.values():
+        mx.eval(weight)  # one at a time, or all their float32 originals would exist at once
+    folder.mkdir(parents=True, exist_ok=True)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "mlx"})
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    _write_tokenizer(folder, vocabulary)
+
+
+def _write_tokenizer(folder: Path, size: int) -> None:
+    """A token a word, for the benchmark's prompts and for replies that are sent back."""
+    # Real merges, a letter at a time: transformers rebuilds some models' tokenizers from them.
+    stems = (word[:end] for word in (*WORDS, *TASK.split()) for end in range(1, len(word) + 1))
+    made_up = ("".join(word) for n in range(1, 5) for word in product(ascii_lowercase, repeat=n))
+    words = list(dict.fromkeys(f"Ġ{word}" for word in chain(stems, made_up)))
+    del words[size - len(_NOT_WORDS) :]
+    vocabulary = {piece: index for index, piece in enumerate([*_NOT_WORDS, *words])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    # With the prefix, a reply encodes to the same ids whether or not a server trims its start.
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(_SPECIALS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "add_prefix_space": True,
+        "eos_token": _EOS,
+        "chat_template": _TEMPLATE,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+
+@click.command(help=__doc__)
+@click.argument("shape", type=click.Choice(list(SHAPES)))
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--bits", type=click.Choice([4, 8]), help="Quantise the weights.")
+def main(shape: str, folder: Path, bits: int | None) -> None:
+    write_checkpoint(folder, SHAPES[shape], bits)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`gateway bench`: the same seeded workloads, over HTTP, on any OpenAI-style servers."""

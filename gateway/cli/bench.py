@@ -1,0 +1,86 @@
+"""`gateway bench`."""
+
+import random
+from dataclasses import replace
+
+import click
+
+from gateway.bench.workloads import WORKLOADS, Size
+
+_QUICK = Size(prompts=4, max_tokens=32, scale=1 / 8)
+_QUICK_WORKLOADS = ("single", "batch")
+_COUNT = click.IntRange(min=1)
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--url", "urls", multiple=True, metavar="URL", help="A running server; repeatable.")
+@click.option(
+    "--workload",
+    "workloads",
+    multiple=True,
+    type=click.Choice(WORKLOADS),
+    help="Repeatable. Default: single and batch, or all with --full.",
+)
+@click.option("--full", is_flag=True, help="Use the sizes of the published figures.")
+@click.option("--num-prompts", type=_COUNT, help="Prompts in a batch. Default: 4, or 16 if full.")
+@click.option("--max-tokens", type=_COUNT, help="Tokens a reply. Default: 32, or 256 if full.")
+@click.option("--max-num-seqs", type=_COUNT, help="Requests in flight at once. Default: all.")
+@click.option("--max-context", type=_COUNT, help="Cut prompts to fit. Default: as servers list it.")
+@click.option("--seed", type=int, help="Default: a new one, so no earlier run's cache can help.")
+@click.option("--timeout", type=_COUNT, default=900, help="Seconds allowed for each workload.")
+@click.option("--api-key", help="Sent to each --url.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+def bench(
+    model: str | None,
+    urls: tuple[str, ...],
+    workloads: tuple[str, ...],
+    full: bool,
+    num_prompts: int | None,
+    max_tokens: int | None,
+    max_num_seqs: int | None,
+    max_context: int | None,
+    seed: int | None,
+    timeout: int,
+    api_key: str | None,
+    as_json: bool,
+) -> None:
+    """Measure MODEL on a gateway of its own, or OpenAI-style servers side by side.
+
+    With --url, MODEL is the name to ask those servers for. Without --full, prompts are an eighth
+    of their full length. The exit status is 1 if any request failed.
+    """
+    import asyncio
+
+    from gateway.bench import report
+    from gateway.bench.client import BenchError
+    from gateway.bench.compare import Comparison
+    from protocol.models import ModelNotFound
+
+    size = Size() if full else _QUICK
+    comparison = Comparison(
+        list(dict.fromkeys(workloads or (WORKLOADS if full else _QUICK_WORKLOADS))),
+        replace(
+            size,
+            prompts=num_prompts or size.prompts,
+            max_tokens=max_tokens or size.max_tokens,
+            at_once=max_num_seqs,
+            context=max_context,
+        ),
+        random.randrange(10**6) if seed is None else seed,
+        timeout,
+        progress=lambda line: click.echo(line, err=True),
+    )
+    if urls:
+        running = comparison.on_servers({url: url for url in urls}, model, api_key)
+    elif model:
+        running = comparison.on_own_gateway(model)
+    else:
+        raise click.UsageError("give a MODEL to start, or the --url of a running server")
+    try:
+        rows = asyncio.run(running)
+    except (BenchError, ModelNotFound, ValueError) as error:
+        raise click.ClickException(str(error)) from error
+    click.echo((report.as_json if as_json else report.as_text)(rows, comparison.seed))
+    if any(row.failures for row in rows):
+        raise SystemExit(1)
