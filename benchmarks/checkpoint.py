@@ -62,6 +62,13 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 
+_COMMON = {
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "eos_token_id": 0,
+    "transformers_version": "5.7.0",  # without one, it warns of a fault in old tokenizers
+}
+
 _EOS = "<|endoftext|>"
 _SPECIALS = [_EOS, "<|system|>", "<|user|>", "<|assistant|>"]
 _NOT_WORDS = [*_SPECIALS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -75,7 +82,7 @@ _LOGIT_SPREAD = 3.0
 
 
 def write_checkpoint(folder: Path, shape: dict[str, Any], bits: int | None = None) -> None:
-    config = dict(shape, rms_norm_eps=1e-6, tie_word_embeddings=True, eos_token_id=0)
+    config: dict[str, Any] = {**shape, **_COMMON}
     architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = architecture.Model(architecture.ModelArgs.from_dict(config))
