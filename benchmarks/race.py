@@ -38,6 +38,8 @@ _COMMANDS = {
     ],
     "rootstock": list(SERVE),
 }
+# mlx-lm pads the prompts that it prefills together, so on ragged ones it can do better singly.
+_DEFAULT_SERVERS = (_PEER, f"{_PEER} --prompt-concurrency 1", "rootstock")
 _SEED = 0  # each server is new, so no cache has seen it
 
 
@@ -145,7 +147,7 @@ class Race:
     "--server",
     "servers",
     multiple=True,
-    default=list(_COMMANDS),
+    default=_DEFAULT_SERVERS,
     help="mlx-lm or rootstock, then any flags, as one argument; repeatable.",
 )
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(WORKLOADS))
