@@ -1,0 +1,1 @@
+"""HTTP. A dialect turns its body into the one request type, and renders the one stream."""

@@ -1,0 +1,130 @@
+"""Reads a JSON body within limits of time, size and shape, whatever its content type says."""
+
+import asyncio
+import contextlib
+import re
+from itertools import accumulate
+from typing import TypeVar
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway import config
+from gateway.errors import Invalid, TooLarge, TooSlow
+from protocol.sizes import format_size
+
+T = TypeVar("T")
+
+_INLINE_BYTES = 64 * 1024  # larger bodies are parsed in a thread
+_LINGER_SECONDS = 5
+
+_NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},'})
+_DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)"
+)
+_FIELD = re.compile(r"`\$\.(\w+)|required field `(\w+)`$")
+
+
+async def read(http: Request, shape: type[T]) -> T:
+    data = await _receive(http)
+    if len(data) > _INLINE_BYTES:
+        return await asyncio.to_thread(decode, data, shape)
+    return decode(data, shape)
+
+
+def decode(data: bytes, shape: type[T]) -> T:
+    # With escaped backslashes spelt another way, every backslash left starts an escape of its own.
+    plain = data.replace(b"\\\\", b"\\u005c")
+    _check_structure(plain)
+    if _SURROGATE.search(plain):
+        # JavaScript clients cut emoji in half, and would resend the half with every later turn.
+        data = _LONE_SURROGATE.sub(rb"\\ufffd", plain)
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.ValidationError as error:
+        message = str(error)
+        field = _FIELD.search(message)
+        if len(message) > 400:  # it quotes the client's value
+            message = f"{message[:200]}...{message[-200:]}"
+        raise Invalid(message, param=field and (field[1] or field[2])) from error
+    except ValueError as error:
+        raise Invalid(f"the body must be JSON in UTF-8: {error}") from error
+
+
+def _check_structure(data: bytes) -> None:
+    """Measure before parsing, which would hold the GIL and build an object for every value."""
+    marks = data.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    too_many = Invalid(
+        f"the body has more than {config.MAX_VALUES} values or {config.MAX_CONTAINERS} arrays "
+        "and objects; send less"
+    )
+    if marks.count(b'"') > 2 * config.MAX_VALUES:
+        raise too_many
+    outside_strings = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+    brackets = outside_strings.replace(b",", b"")
+    commas = len(outside_strings) - len(brackets)
+    if commas >= config.MAX_VALUES or len(brackets) > 2 * config.MAX_CONTAINERS:
+        raise too_many
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets)), default=0) > config.MAX_NESTING:
+        raise Invalid(f"the body is nested more than {config.MAX_NESTING} deep; flatten it")
+
+
+async def _receive(http: Request) -> bytes:
+    too_large = TooLarge(f"the body is over {format_size(config.MAX_BODY_BYTES)}; send less")
+    if int(http.headers.get("content-length", 0)) > config.MAX_BODY_BYTES:
+        raise too_large
+    chunks, size = [], 0
+    now = asyncio.get_running_loop().time
+    deadline = now() + config.BODY_SECONDS
+    try:
+        async with asyncio.timeout(config.BODY_PAUSE_SECONDS) as timeout:
+            async for chunk in http.stream():
+                size += len(chunk)
+                if size > config.MAX_BODY_BYTES:
+                    raise too_large
+                chunks.append(chunk)
+                timeout.reschedule(min(deadline, now() + config.BODY_PAUSE_SECONDS))
+    except TimeoutError:
+        raise TooSlow(
+            f"the body must arrive within {config.BODY_SECONDS} s, "
+            f"with no pause of {config.BODY_PAUSE_SECONDS} s"
+        ) from None
+    return b"".join(chunks)
+
+
+class CloseUnread:
+    """Closes a connection whose body was refused, or the client could send it for ever.
+
+    It discards for a moment first: many clients read no answer until they have sent everything.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        unread = "transfer-encoding" in headers or headers.get("content-length", "0") != "0"
+
+        async def tracked_receive() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def closing_send(message: Message) -> None:
+            if unread and message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"connection", b"close")]
+            elif unread and not message.get("more_body"):
+                await send({**message, "more_body": True})
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_LINGER_SECONDS):
+                        while unread:
+                            await tracked_receive()
+                message = {"type": "http.response.body"}
+            await send(message)
+
+        await self._app(scope, tracked_receive, closing_send)

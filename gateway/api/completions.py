@@ -1,0 +1,79 @@
+"""`POST /v1/completions`."""
+
+from typing import cast
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from gateway.api import openai
+from gateway.api.body import read
+from gateway.api.openai import Json, refuse
+from gateway.api.reply import Reply
+from gateway.errors import Invalid
+from gateway.generation.events import Candidate, Text
+from gateway.generation.request import Prompt
+
+
+class Body(openai.Body, kw_only=True):
+    prompt: str | list[str | int | list[int]]
+    logprobs: openai.TopLogprobs | None = None
+    echo: bool | None = None
+    suffix: str | None = None
+    best_of: int | None = None
+
+
+async def create(http: Request) -> Response:
+    body = await read(http, Body)
+    refuse(echo=body.echo, suffix=body.suffix, best_of=body.best_of not in (None, body.n or 1))
+    request = body.request(_prompts(body.prompt), body.logprobs)
+    return Reply(request, TextCompletion(body), stream=bool(body.stream))
+
+
+def _prompts(prompt: str | list[str | int | list[int]]) -> list[Prompt]:
+    if isinstance(prompt, str):
+        return [prompt]
+    kinds = set(map(type, prompt))
+    if kinds <= {int}:
+        return [cast(list[int], prompt)]
+    if int in kinds:
+        raise Invalid("`prompt` mixes token ids with whole prompts; send one kind", param="prompt")
+    return cast(list[Prompt], prompt)
+
+
+class TextCompletion(openai.Completion):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: Body) -> None:
+        super().__init__(body)
+        self._with_logprobs = body.logprobs is not None
+
+    def choice(self, text: Text, reason: str | None) -> Json:
+        return {
+            "index": text.choice,
+            "text": text.text,
+            "logprobs": _logprobs(text) if self._with_logprobs else None,
+            "finish_reason": reason,
+        }
+
+    delta = choice
+
+
+def _logprobs(text: Text) -> Json:
+    entries = text.logprobs
+    return {
+        "tokens": [_name(entry.chosen) for entry in entries],
+        "token_logprobs": [entry.chosen.logprob for entry in entries],
+        "top_logprobs": [
+            {_name(candidate): candidate.logprob for candidate in [*entry.top, entry.chosen]}
+            for entry in entries
+        ],
+        "text_offset": [entry.offset for entry in entries],
+    }
+
+
+def _name(candidate: Candidate) -> str:
+    """Names are keys here, so parts of characters can't all be U+FFFD."""
+    try:
+        return candidate.piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.piece)

@@ -1,0 +1,60 @@
+"""Errors in OpenAI's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import ExceptionHandler
+
+from gateway.errors import NoSuchRoute, RequestError, WrongMethod, quote
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def describe(error: RequestError) -> dict[str, Any]:
+    usual = "invalid_request_error" if error.status < 500 else "server_error"
+    kind = _TYPES.get(error.status, usual)
+    return {
+        "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+    }
+
+
+def respond(error: RequestError) -> Response:
+    return JSONResponse(describe(error), error.status, _HEADERS.get(error.status))
+
+
+def for_client(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    return RequestError(f"the gateway failed ({type(error).__name__}); its log has the details")
+
+
+async def _failed(http: Request, error: Exception) -> Response:
+    return respond(for_client(error))
+
+
+async def _left(http: Request, error: Exception) -> Response:
+    return Response(status_code=400)  # nobody reads it
+
+
+async def _no_route(http: Request, error: Exception) -> Response:
+    routes = ", ".join(route.path for route in http.app.routes if "{" not in route.path)
+    return respond(NoSuchRoute(f"there is no {quote(http.scope['path'])}; try one of {routes}"))
+
+
+async def _wrong_method(http: Request, error: Any) -> Response:
+    allowed = error.headers["Allow"]
+    response = respond(WrongMethod(f"this route takes {allowed}, not {quote(http.method)}"))
+    response.headers["allow"] = allowed
+    return response
+
+
+HANDLERS: Mapping[Any, ExceptionHandler] = {
+    404: _no_route,
+    405: _wrong_method,
+    ClientDisconnect: _left,
+    RequestError: _failed,
+    Exception: _failed,
+}

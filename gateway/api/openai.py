@@ -1,0 +1,126 @@
+"""What OpenAI's chat and text completions have in common."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+from msgspec import Meta
+
+from gateway.api import errors, sse
+from gateway.config import MAX_CHOICES
+from gateway.errors import RequestError, Unsupported
+from gateway.generation.collect import Whole
+from gateway.generation.events import Event, Finished, Started, Text, Usage, Waiting
+from gateway.generation.request import Prompt, Request
+from gateway.generation.sampling import SamplingOptions
+from protocol.frames import MAX_TOP_LOGPROBS
+
+Json = dict[str, Any]
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+_Limit = Annotated[int, Meta(ge=1)]
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Body(SamplingOptions, kw_only=True):
+    """Fields that are not declared are ignored, and null always means "not given"."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    max_tokens: _Limit | None = None
+    max_completion_tokens: _Limit | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool | None = None
+    response_format: Json | None = None
+
+    def request(self, prompts: Sequence[Prompt], logprobs: int | None) -> Request:
+        refuse(response_format=self.response_format not in (None, {}, {"type": "text"}))
+        sampling = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
+        stops = self.stop or []
+        return Request(
+            model=self.model,
+            prompts=prompts,
+            n=self.n or 1,
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            sampling=SamplingOptions(**sampling),
+            stops=[stops] if isinstance(stops, str) else stops,
+            logprobs=logprobs,
+            ignore_eos=bool(self.ignore_eos),
+        )
+
+
+def refuse(**asked: object) -> None:
+    """Fields that would change the reply must not be ignored."""
+    for name, value in asked.items():
+        if value:
+            raise Unsupported(f"this `{name}` is not supported; leave it out", param=name)
+
+
+class Completion(ABC):
+    """Renders the envelope. A subclass renders the choices inside it."""
+
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]
+    CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: Body) -> None:
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._head: Json = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+        }
+
+    @abstractmethod
+    def choice(self, text: Text, reason: str) -> Json:
+        """A choice of a whole reply."""
+
+    @abstractmethod
+    def delta(self, text: Text, reason: str | None) -> Json:
+        """A choice of one chunk."""
+
+    def whole(self, reply: Whole) -> Json:
+        return self._head | {
+            "model": reply.started.model,
+            "choices": [self.choice(text, end.reason) for text, end in reply.choices],
+            "usage": _usage(reply.usage),
+        }
+
+    def event(self, event: Event) -> bytes:
+        match event:
+            case Text():
+                return self._chunk(choices=[self.delta(event, None)])
+            case Finished():
+                return self._chunk(choices=[self.delta(Text(event.choice, ""), event.reason)])
+            case Started():
+                self._head["model"] = event.model
+                return b""
+            case Waiting():
+                return sse.KEEP_ALIVE
+            case Usage():
+                counts = self._chunk(choices=[], usage=_usage(event))
+                return counts + _DONE if self._include_usage else _DONE
+
+    def error(self, error: RequestError) -> bytes:
+        return sse.data(errors.describe(error)) + _DONE
+
+    def _chunk(self, **fields: object) -> bytes:
+        return sse.data(self._head | fields)
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }

@@ -1,0 +1,76 @@
+"""Sends a generation to its client, whole or streamed, and stops it if the client leaves."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from typing import Protocol
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from gateway.api import errors, sse
+from gateway.errors import RequestError
+from gateway.generation.collect import Whole, collect
+from gateway.generation.events import Event
+from gateway.generation.request import Request
+from gateway.generation.stream import generate
+
+log = logging.getLogger(__name__)
+
+
+class Renderer(Protocol):
+    """One reply, in a dialect's words."""
+
+    def whole(self, reply: Whole) -> object:
+        """The JSON of a reply that is not streamed."""
+
+    def event(self, event: Event) -> bytes:
+        """The server-sent events for `event`, if any."""
+
+    def error(self, error: RequestError) -> bytes:
+        """The end of a stream that has failed."""
+
+
+class Reply(Response):
+    def __init__(self, request: Request, renderer: Renderer, *, stream: bool) -> None:
+        self._request = request
+        self._renderer = renderer
+        self._streamed = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            if answering.cancel():
+                await asyncio.wait([answering])
+        if not answering.cancelled():
+            answering.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(generate(scope["app"].state.fleet, self._request)) as stream:
+            if self._streamed:
+                await self._stream(stream, send)
+                return
+            body = msgspec.json.encode(self._renderer.whole(await collect(stream)))
+        await Response(body, media_type="application/json")(scope, receive, send)
+
+    async def _stream(self, stream: AsyncIterator[list[Event]], send: Send) -> None:
+        render = self._renderer.event
+        first = b"".join(map(render, await anext(stream)))  # up to here, a failure is a status
+        await send({"type": "http.response.start", "status": 200, "headers": [*sse.HEADERS]})
+        await send({"type": "http.response.body", "body": first, "more_body": True})
+        last = b""
+        try:
+            async for events in stream:
+                body = b"".join(map(render, events))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+        except Exception as error:  # even our own fault must not look like the end of a reply
+            if not isinstance(error, RequestError):
+                log.exception("a stream failed")
+            last = self._renderer.error(errors.for_client(error))
+        await send({"type": "http.response.body", "body": last})

@@ -1,0 +1,39 @@
+"""Every route, and the checks in front of them."""
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+
+from gateway.api import chat, completions, errors, status
+from gateway.api.access import RequireKey, RequireOrigin
+from gateway.api.body import CloseUnread
+from gateway.config import Settings
+from gateway.fleet.router import Fleet
+
+
+def build_app(fleet: Fleet, settings: Settings) -> Starlette:
+    routes = [
+        Route("/v1/chat/completions", chat.create, methods=["POST"]),
+        Route("/v1/completions", completions.create, methods=["POST"]),
+        Route("/v1/models", status.models),
+        Route("/v1/models/{name:path}", status.model),
+        Route("/health", status.health),
+        Route("/status", status.status),
+    ]
+    middleware = [Middleware(CloseUnread), Middleware(RequireOrigin, settings)]
+    if settings.allowed_origins:  # before the key, which a preflight doesn't carry
+        middleware.append(
+            Middleware(
+                CORSMiddleware,
+                allow_origins=settings.allowed_origins,
+                allow_methods=["*"],
+                allow_headers=["*"],
+                allow_private_network=True,
+            )
+        )
+    if settings.api_key:
+        middleware.append(Middleware(RequireKey, settings.api_key))
+    app = Starlette(routes=routes, middleware=middleware, exception_handlers=errors.HANDLERS)
+    app.state.fleet = fleet
+    return app

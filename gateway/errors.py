@@ -1,0 +1,76 @@
+"""What can go wrong, in words for the client or the owner. Each dialect gives them its shape."""
+
+
+class StartupError(Exception):
+    """The gateway can't start. The message is one line that says what to do."""
+
+
+class RequestError(Exception):
+    """Ends one request, as a status or, once its stream has begun, as an event."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class Invalid(RequestError):
+    status, code = 400, "invalid_value"
+
+
+class Unsupported(Invalid):
+    code = "unsupported_parameter"
+
+
+class PromptTooLong(Invalid):
+    code = "context_length_exceeded"
+
+    def __init__(self, tokens: int, context: int, note: str = "") -> None:
+        # Claude Code compacts its history when it sees the words up to "maximum".
+        super().__init__(
+            f"prompt is too long: {tokens} tokens > {context - 1} maximum{note}. The context is "
+            f"{context} tokens and the reply needs at least one; shorten the prompt"
+        )
+
+
+class Unauthorized(RequestError):
+    status, code = 401, "invalid_api_key"
+
+
+class Forbidden(RequestError):
+    status, code = 403, "forbidden"
+
+
+class NoSuchRoute(RequestError):
+    status, code = 404, "unknown_url"
+
+
+class NoSuchModel(RequestError):
+    status, code = 404, "model_not_found"
+
+
+class WrongMethod(RequestError):
+    status, code = 405, "method_not_allowed"
+
+
+class TooSlow(RequestError):
+    status, code = 408, "request_timeout"
+
+
+class TooLarge(RequestError):
+    status, code = 413, "request_too_large"
+
+
+class QueueFull(RequestError):
+    status, code = 429, "queue_full"
+
+
+class Unavailable(RequestError):
+    status, code = 503, "model_unavailable"
+
+
+def quote(text: str, limit: int = 200) -> str:
+    """A client's own text, made safe to repeat in an error."""
+    return repr(text[:limit]) + ("..." if len(text) > limit else "")

@@ -1,0 +1,1 @@
+"""Models, the workers that hold them, and the socket between."""

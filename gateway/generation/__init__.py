@@ -1,0 +1,1 @@
+"""One request type in, one stream of events out, whatever the dialect."""

@@ -1,0 +1,40 @@
+"""The one request type. Each dialect translates into it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gateway.config import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
+from gateway.errors import Invalid
+from gateway.generation.sampling import SamplingOptions
+from gateway.text.prompt import Conversation
+
+Prompt = Conversation | str | list[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str | None
+    prompts: Sequence[Prompt]
+    n: int = 1  # choices for each prompt
+    max_tokens: int | None = None  # clamped to the room left, which is also the default
+    sampling: SamplingOptions = field(default_factory=SamplingOptions)
+    stops: Sequence[str] = ()
+    logprobs: int | None = None  # how many alternatives to report with each token's own
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.choices <= MAX_CHOICES:
+            raise Invalid(
+                f"the request asks for {self.choices} choices; expected 1 to {MAX_CHOICES}",
+                param="n",
+            )
+        lengths = range(1, MAX_STOP_LENGTH + 1)
+        if len(self.stops) > MAX_STOPS or any(len(stop) not in lengths for stop in self.stops):
+            raise Invalid(
+                f"expected at most {MAX_STOPS} stop strings, of 1 to {MAX_STOP_LENGTH} characters",
+                param="stop",
+            )
+
+    @property
+    def choices(self) -> int:
+        return len(self.prompts) * self.n

@@ -1,0 +1,116 @@
+"""The gateway's life: take the port, fetch the models, serve, and stop."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import resource
+import socket
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from gateway.app import build_app
+from gateway.config import API_KEY_VARIABLE, Settings
+from gateway.errors import StartupError
+from gateway.fleet.link import Link
+from gateway.fleet.router import Fleet
+
+log = logging.getLogger(__name__)
+
+DRAIN_SECONDS = 10
+_OPEN_FILES = 10_240  # macOS starts a process with 256, and allows this many
+
+
+def run(settings: Settings) -> None:
+    logging.basicConfig(format="%(asctime)s gateway: %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("gateway").setLevel(logging.INFO)
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that torch is absent
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if settings.offline:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    _raise_file_limit()
+    with _listen(settings) as listener:
+        folders = {ref.name: ref.locate(download=not settings.offline) for ref in settings.models}
+        asyncio.run(_serve(settings, listener, folders))
+
+
+async def _serve(settings: Settings, listener: socket.socket, folders: dict[str, Path]) -> None:
+    host, port = listener.getsockname()[:2]
+    with contextlib.closing(Link(port)) as link:
+        fleet = Fleet(link, settings)
+        try:
+            for name, folder in folders.items():
+                fleet.start(name, folder)
+            log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            await _Server(fleet, settings).serve([listener])
+        finally:
+            await fleet.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        config = uvicorn.Config(
+            build_app(fleet, settings),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=75,  # longer than clients keep theirs, so that they close first
+            timeout_graceful_shutdown=DRAIN_SECONDS + 2,
+        )
+        super().__init__(config)
+        self._fleet = fleet
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Uvicorn's own handler raises the signal again at the end, which would skip our clean-up.
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Let running replies finish for a while, then end the rest with an error."""
+        closing = asyncio.create_task(super().shutdown(sockets))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while self._fleet.generating and not self.force_exit:
+                    await asyncio.sleep(0.05)
+        await self._fleet.close()
+        await closing
+
+
+def _listen(settings: Settings) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--host {settings.host!r} is not an address; try 127.0.0.1") from error
+    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    exposed = not ipaddress.ip_address(address[0]).is_loopback
+    if exposed and not settings.api_key and not settings.allow_keyless:
+        raise StartupError(
+            f"--host {settings.host} lets other machines in, and there is no API key; "
+            f"set --api-key or {API_KEY_VARIABLE}, or pass --allow-keyless"
+        )
+    # Naming the protocol matters: asyncio turns Nagle's delay off only on sockets that say TCP.
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except OSError as error:
+        listener.close()
+        raise StartupError(
+            f"can't listen on {settings.host}:{settings.port} ({error.strerror}); "
+            "choose another --port or --host"
+        ) from error
+    return listener
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""Between text and tokens. This state lives in the gateway, so it outlives a worker."""

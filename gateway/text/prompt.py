@@ -1,0 +1,93 @@
+"""A conversation to the text of a prompt, through the model's own chat template."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
+from typing import Any, Literal
+
+from gateway.errors import Invalid, quote
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template
+
+
+class Template:
+    def __init__(self, source: Any) -> None:
+        """`source` is a transformers tokenizer."""
+        self._source = source
+        # Variables travel as keyword arguments, where these would steer transformers itself.
+        self._reserved = {*inspect.signature(source.apply_chat_template).parameters}
+        self._reserved |= {"self", "conversations", "messages"}
+        # Templates raise on a system message that they don't expect, or drop it, or move it.
+        system, user = Message("system", "<first>"), Message("user", "<second>")
+        turn = [Message("assistant", "<third>"), Message("system", "<fourth>")]
+        self._system_first = self._keeps([system, user])
+        self._system_anywhere = self._keeps([system, user, *turn, Message("user", "<fifth>")])
+
+    def render(self, conversation: Conversation) -> str:
+        if not self._source.chat_template:
+            raise Invalid("this model has no chat template; use /v1/completions", param="model")
+        if reserved := self._reserved & conversation.variables.keys():
+            raise Invalid(
+                f"{min(reserved)!r} is not a template variable that a request can set",
+                param="chat_template_kwargs",
+            )
+        messages = conversation.messages
+        if self._system_anywhere:
+            try:
+                return self._apply(messages, conversation.variables)
+            except Invalid:  # it may still object to this particular order
+                pass
+        return self._apply(self._fold(messages), conversation.variables)
+
+    def _fold(self, messages: Sequence[Message]) -> list[Message]:
+        """Turn system messages into user text, in place: moving them would spoil the cache."""
+        leading = [*takewhile(lambda m: self._system_first and m.role == "system", messages)]
+        folded = [_join(leading)] if leading else []
+        rest = messages[len(leading) :]
+        for spoken, group in groupby(rest, lambda message: message.role in ("system", "user")):
+            run = list(group)
+            if spoken and any(message.role == "system" for message in run):
+                run = [replace(_join(run), role="user")]  # one turn, as some demand alternation
+            folded += run
+        return folded
+
+    def _keeps(self, messages: list[Message]) -> bool:
+        try:
+            text = self._apply(messages, {})
+        except Invalid:
+            return False
+        places = [text.find(message.content) for message in messages]
+        return min(places) >= 0 and places[1:] == sorted(places[1:])
+
+    def _apply(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+        turns = [
+            {key: value for key, value in vars(message).items() if value is not None}
+            for message in messages
+        ]
+        try:
+            return str(
+                self._source.apply_chat_template(
+                    turns, tokenize=False, add_generation_prompt=True, **variables
+                )
+            )
+        except Exception as error:  # a template is a program, and can raise anything
+            raise Invalid(
+                f"the model's chat template refused these messages: {quote(str(error))}",
+                param="messages",
+            ) from error
+
+
+def _join(messages: list[Message]) -> Message:
+    return replace(messages[-1], content="\n\n".join(message.content for message in messages))

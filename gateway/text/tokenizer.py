@@ -1,0 +1,84 @@
+"""Text to token ids, and each id back to its bytes."""
+
+import re
+from typing import Any
+
+from gateway.errors import PromptTooLong
+
+_SLICE = 64 * 1024  # characters
+_SLICE_ERROR = 16  # more tokens than cutting the text in two can add
+_ALWAYS_COUNTED = 256 * 1024
+_CHARACTERS_A_TOKEN = 6  # more than prose or code averages
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others from U+0100 upwards.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
+}
+
+
+class Tokenizer:
+    def __init__(self, source: Any) -> None:
+        """`source` is a transformers tokenizer."""
+        self._source = source
+        self._backend = getattr(source, "backend_tokenizer", None)
+        if self._backend is not None:  # tokenizer.json can ask for both
+            self._backend.no_truncation()
+            self._backend.no_padding()
+        added = source.added_tokens_decoder
+        self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        self._anchor = self._encode("a", False)
+        self._anchor_length = len(self._decode(self._anchor))
+        self._pieces: dict[int, bytes] = {}
+
+    def encode(self, text: str, context: int, *, add_special: bool) -> list[int]:
+        """Slow, so call it in a thread. Text far beyond `context` is refused part-way."""
+        if len(text) > max(_ALWAYS_COUNTED, _CHARACTERS_A_TOKEN * context):
+            self._refuse_early(text, context)
+        bos = self._source.bos_token
+        return self._encode(text, add_special and not (bos and text.startswith(bos)))
+
+    def piece(self, token: int) -> bytes:
+        """What `token` adds to a text, which may be only a part of a character."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def opening_piece(self, token: int) -> bytes:
+        """As `piece`, at the start of a text, where SentencePiece drops a word's space."""
+        piece = self.piece(token)
+        if piece.startswith(b" ") and not self._decode([token]).startswith(" "):
+            return piece[1:]
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        name = self._source.convert_ids_to_tokens(token)
+        if name is None:  # models pad their vocabulary
+            return b""
+        text = self._decode([*self._anchor, token])[self._anchor_length :]
+        if "\ufffd" in text:  # the decoder has replaced bytes that only the name still holds
+            if byte := _BYTE_TOKEN.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
+        return text.encode()
+
+    def _refuse_early(self, text: str, context: int) -> None:
+        """Tokenising megabytes at once would take many seconds, and gigabytes."""
+        count = 0
+        for slices, start in enumerate(range(0, len(text), _SLICE), 1):
+            end = start + _SLICE
+            count += len(self._encode(text[start:end], False))
+            if count - slices * _SLICE_ERROR > context and end < len(text):
+                raise PromptTooLong(count, context, f", in its first {end} characters alone")
+
+    def _encode(self, text: str, add_special: bool) -> list[int]:
+        if self._backend is None:
+            return list(self._source.encode(text, add_special_tokens=add_special))
+        # Unlike `encode`, this call frees the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special)[0].ids)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._source.decode(tokens, clean_up_tokenization_spaces=False))
