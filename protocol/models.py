@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 # Weights, settings and tokenizer; not the ONNX, PyTorch and GGUF copies that many repos add.
 _FILES = [
@@ -14,6 +15,16 @@ _FILES = [
     "tiktoken.model",
     "tokenizer.model",
 ]
+_CONTEXT_KEYS = [
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+    "max_context_length",
+    "model_max_length",
+]
+_UNSTATED_CONTEXT = 32768
 
 
 class ModelNotFound(Exception):
@@ -95,6 +106,16 @@ def is_complete(folder: Path) -> bool:
         return False
     _, sharded, count = files[0].stem.rpartition("-of-")
     return not (sharded and count.isdigit()) or len(files) >= int(count)
+
+
+def stated_context(config: dict[str, Any]) -> int:
+    """The context length in a checkpoint's config. Recurrent models often state none."""
+    for section in (config.get("text_config"), config):
+        for key in _CONTEXT_KEYS:
+            value = section.get(key) if isinstance(section, dict) else None
+            if isinstance(value, int) and value > 0:
+                return value
+    return _UNSTATED_CONTEXT
 
 
 def revision_of(folder: Path) -> str:

@@ -1,0 +1,1 @@
+"""Who holds which page, and what can be reused. Plain integers and bytes."""

@@ -1,0 +1,71 @@
+"""How a memory cap divides into pages for one model."""
+
+from dataclasses import dataclass
+
+PAGE_SIZE = 16
+_MAX_RUNNING = 64
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a model's cache costs, in bytes."""
+
+    full: int  # a token, in the layers that attend to everything
+    sliding: int = 0  # a token, in the layers that attend to a window
+    window: int = 0  # the longest such window, in tokens
+    state: int = 0  # a sequence, in the recurrent layers
+
+
+@dataclass(frozen=True)
+class Geometry:
+    footprint: Footprint
+    page_size: int
+    pages: int
+    window_pages: int
+    states: int  # how many recurrent states may be kept in checkpoints
+    max_running: int
+    context: int
+
+    @classmethod
+    def fit(
+        cls,
+        footprint: Footprint,
+        context: int,
+        pool_bytes: int,
+        state_bytes: int,
+        page_size: int = PAGE_SIZE,
+    ) -> "Geometry":
+        full, sliding = footprint.full * page_size, footprint.sliding * page_size
+        room = pool_bytes - full - sliding  # page 0 of each pool is scratch
+        # More than this can't be used, and a model with only recurrent layers needs some bound.
+        most = pages_for(context, page_size) * _MAX_RUNNING * 4
+        pages = min(most, room // (full + sliding)) if full + sliding else most
+        window_pages = pages if sliding else 0
+        one_window = cls.window_span(footprint.window, page_size)
+        if window_pages > one_window:
+            # Windows need little for each request; the rest buys a longer context.
+            window_pages = min(window_pages, max(one_window, room // (2 if full else 1) // sliding))
+            pages = min(most, (room - window_pages * sliding) // full) if full else most
+
+        states, max_running = 0, _MAX_RUNNING
+        if footprint.state:
+            # A running sequence has two states at once, the step's input and its output.
+            count = state_bytes // footprint.state
+            max_running = min(_MAX_RUNNING, max(1, count // 4))
+            states = max(2, count - 2 * max_running)
+        context = min(context, max(0, pages) * page_size)
+        return cls(footprint, page_size, pages, window_pages, states, max_running, context)
+
+    @staticmethod
+    def window_span(window: int, page_size: int) -> int:
+        """The pages that a window can straddle, with room for a page of new tokens."""
+        return pages_for(window, page_size) + 3
+
+    @property
+    def needs_checkpoints(self) -> bool:
+        """Whether a prefix takes more than its full-attention pages to carry on from."""
+        return bool(self.footprint.sliding or self.footprint.state)

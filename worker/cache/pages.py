@@ -1,0 +1,122 @@
+"""The pages of one pool: reference counts, names for reuse, and runs of free space."""
+
+import re
+from collections.abc import Iterable
+
+from worker.cache.retention import Retention
+
+SCRATCH = 0  # the page that no sequence owns; padding reads and writes go there
+_GAP = re.compile(rb"\x00+")
+_GROWTH = 1.25
+
+
+class Pages:
+    """A page is free, used by someone, or cached: unused, but findable by name until evicted."""
+
+    def __init__(self, total: int, min_growth: int = 1) -> None:
+        self.total = total
+        self.used = 0
+        self._min_growth = min_growth
+        self._occupied = bytearray(b"\x01")  # a byte a page, so that `find` locates runs
+        self._holders: dict[int, int] = {}
+        self._cached: Retention[int] = Retention()
+        self._by_name: dict[bytes, int] = {}
+        self._names: dict[int, bytes] = {}
+
+    @property
+    def capacity(self) -> int:
+        """How many pages the pool's arrays must have now, the scratch page included."""
+        return len(self._occupied)
+
+    @property
+    def available(self) -> int:
+        return self.total - self.used
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    def take(self, count: int, after: int = SCRATCH) -> list[int]:
+        """Claim pages, as one run if possible: attention reads a run without copying it."""
+        assert count <= self.available
+        start = self._find_run(count, after)
+        pages = self._scavenge(count) if start is None else list(range(start, start + count))
+        for page in pages:
+            self._occupied[page] = 1
+            self._holders[page] = 1
+        self.used += count
+        return pages
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            if page not in self._holders:
+                self._cached.discard(page)
+                self.used += 1
+            self._holders[page] = self._holders.get(page, 0) + 1
+
+    def release(self, pages: list[int], *, minor: bool = False) -> None:
+        # Last page first, so that eviction shortens a prefix and never cuts it in the middle.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            del self._holders[page]
+            self.used -= 1
+            if page in self._names:
+                self._cached.add(page, minor=minor)
+            else:
+                self._occupied[page] = 0
+
+    def name(self, page: int, name: bytes) -> None:
+        """Offer a full page for reuse. It takes over from any earlier page of that name."""
+        twin = self._by_name.get(name)
+        if twin is not None:
+            self._forget(twin)
+        self._by_name[name] = page
+        self._names[page] = name
+
+    def find(self, names: Iterable[bytes]) -> list[int]:
+        """The pages of the leading names, up to the first that is missing."""
+        pages = []
+        for name in names:
+            page = self._by_name.get(name)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def unused_among(self, pages: Iterable[int]) -> int:
+        return sum(page not in self._holders for page in pages)
+
+    def _forget(self, page: int) -> None:
+        del self._by_name[self._names.pop(page)]
+        if page not in self._holders:
+            self._cached.discard(page)
+            self._occupied[page] = 0
+
+    def _find_run(self, count: int, after: int) -> int | None:
+        run = bytes(count)
+        tail = len(self._occupied.rstrip(b"\x00"))
+        fits_at_tail = tail + count <= self.total + 1
+        if self._occupied.startswith(run, after + 1):
+            return after + 1
+        if not (fits_at_tail and tail == after + 1 != 1):
+            start = self._occupied.find(run)
+            if start >= 0:
+                return start
+        self._grow(tail + count)
+        return tail if fits_at_tail else None
+
+    def _grow(self, capacity: int) -> None:
+        capacity = max(capacity, int(self.capacity * _GROWTH), self.capacity + self._min_growth)
+        self._occupied.extend(bytes(min(capacity, self.total + 1) - self.capacity))
+
+    def _scavenge(self, count: int) -> list[int]:
+        """At the cap: evict what it takes, and fill the widest gaps first."""
+        for _ in range(count - (self.available - self.cached)):
+            self._forget(self._cached.victim())
+        gaps = sorted((range(*gap.span()) for gap in _GAP.finditer(self._occupied)), key=len)
+        pages: list[int] = []
+        while len(pages) < count:
+            pages += gaps.pop()[: count - len(pages)]
+        return pages

@@ -1,0 +1,82 @@
+"""The `worker` command."""
+
+import faulthandler
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+import zmq
+
+from protocol import home
+from protocol.frames import LADDER
+from protocol.models import ModelNotFound, ModelRef
+from protocol.sizes import parse_size
+from worker import lifeline
+from worker.link import Link
+from worker.loop import Loop
+from worker.options import Options
+
+# MLX's CUDA build raises once these small caches have missed too often.
+_ENVIRONMENT = {
+    "MLX_CUDA_GRAPH_CACHE_SIZE": "8192",
+    "MLX_CUDA_SDPA_CACHE_SIZE": "8192",
+    "MLX_CUDA_CONV_CACHE_SIZE": "8192",
+    "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
+}
+
+
+@click.command()
+@click.option(
+    "--model",
+    required=True,
+    type=ModelRef.parse,
+    metavar="MODEL",
+    help="A Hub id, a folder, or NAME= either.",
+)
+@click.option(
+    "--connect",
+    metavar="ENDPOINT",
+    help=f"The endpoint in a gateway's /status. Default: the one on port {home.DEFAULT_PORT}.",
+)
+@click.option("--kv-memory", type=parse_size, metavar="SIZE", help="Cap on the KV pool.")
+@click.option(
+    "--state-memory",
+    type=parse_size,
+    metavar="SIZE",
+    help="Cap on recurrent state, in use and in checkpoints.",
+)
+@click.option("--max-context", type=click.IntRange(2), metavar="N", help="Cap on the context.")
+@click.option("--attention", type=click.Choice(LADDER), help="Use this attention path or fail.")
+@click.option("--avoid", type=click.Choice(LADDER), multiple=True, help="Don't try this path.")
+@click.option("--adapter", type=click.Path(path_type=Path), help="A LoRA adapter's folder.")
+@click.option("--trust-remote-code", is_flag=True, help="Let the checkpoint run its own Python.")
+@click.option("--lifeline", "pipe", type=int, hidden=True)
+def main(model: ModelRef, connect: str | None, pipe: int | None, **options: Any) -> None:
+    """Serve one model to a gateway. `gateway serve` starts these by itself."""
+    name = model.name.replace("%", "%%")
+    logging.basicConfig(format=f"%(asctime)s worker {name}: %(message)s")
+    logging.getLogger("worker").setLevel(logging.INFO)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    # Ctrl-C reaches the whole process group, but the gateway stops its workers once it has drained.
+    signal.signal(signal.SIGINT, signal.SIG_DFL if pipe is None else signal.SIG_IGN)
+    if pipe is not None:
+        lifeline.hold(pipe)
+    for variable, value in _ENVIRONMENT.items():
+        os.environ.setdefault(variable, value)
+    try:
+        folder = model.locate(download=pipe is None)
+        link = Link(connect or home.endpoint(home.DEFAULT_PORT))
+    except zmq.ZMQError as error:
+        raise click.BadParameter(f"{error}; expected ipc://PATH", param_hint="--connect") from error
+    except (ModelNotFound, OSError) as error:
+        raise click.ClickException(str(error)) from error
+    status = Loop(model.name, folder, Options(**options), link).run()
+    link.close()
+    if status:
+        os._exit(status)  # after a device error, MLX's own teardown can hang
+    sys.exit(0)

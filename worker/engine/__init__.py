@@ -1,0 +1,1 @@
+"""Which tokens of which requests to compute next. Plain integers, no tensors."""

@@ -1,0 +1,200 @@
+"""Continuous batching: admit what fits, decode every running reply, prefill with the time left."""
+
+import itertools
+from bisect import insort
+from dataclasses import dataclass, field
+
+from protocol.frames import Generate
+from worker.cache.prefix import extend_names, shared_pages
+from worker.cache.store import Store
+from worker.engine.pace import Pace
+from worker.engine.sequence import Sequence
+from worker.model.span import Span
+
+Work = list[tuple[Sequence, Span]]
+
+_OLDEST_FIRST_EVERY = 4  # steps; otherwise a stream of short prompts would starve a long one
+
+
+@dataclass
+class Plan:
+    prefills: Work = field(default_factory=list)
+    decodes: Work = field(default_factory=list)
+
+
+class Scheduler:
+    """`plan` may run one step ahead of `commit` and `append`, which report what a step did."""
+
+    def __init__(self, store: Store, pace: Pace) -> None:
+        self.store = store
+        self.pace = pace
+        self.waiting: list[Sequence] = []  # both by arrival
+        self.running: list[Sequence] = []
+        self._arrivals = itertools.count()
+        self._prefill_steps = itertools.count(1)
+
+    def add(self, request: Generate) -> Sequence:
+        sequence = Sequence(request, next(self._arrivals))
+        extend_names(sequence.names, sequence.tokens, self.store.page_size)
+        last = len(request.prompt) - 1
+        for offset in request.checkpoints or [last]:
+            self._mark(sequence, min(offset, last) // self.store.page_size)
+        self.waiting.append(sequence)
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.lease is None:
+            self.waiting.remove(sequence)
+        else:
+            self._stop(sequence)
+
+    def plan(self) -> Plan:
+        plan = Plan()
+        for sequence in self.running[:]:
+            if self._can_decode(sequence):
+                self._make_room(sequence)
+        self._admit()
+        self._plan_prefills(plan)
+        for sequence in self.running:
+            if self._can_decode(sequence):
+                plan.decodes.append((sequence, self._advance(sequence, 1)))
+                sequence.unread += 1
+        return plan
+
+    def commit(self, sequence: Sequence, span: Span) -> None:
+        """The span is computed, and its tokens are all in `sequence.tokens`."""
+        if sequence.lease is not span.lease:  # it has finished or been preempted since
+            return
+        extend_names(sequence.names, sequence.tokens, self.store.page_size)
+        self.store.publish(span.lease, sequence.names, span.end)
+        if span.wants_snapshot:
+            keep = span.end in sequence.marks
+            self.store.checkpoint(span.lease, sequence.names, span.snapshot, keep=keep)
+
+    def append(self, sequence: Sequence, token: int) -> None:
+        sequence.tokens.append(token)
+        sequence.unread -= 1
+
+    @staticmethod
+    def _can_decode(sequence: Sequence) -> bool:
+        running = sequence.lease is not None
+        return running and sequence.to_prefill == 0 and sequence.length < sequence.limit
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Lease a page for the next token, at the cost of the youngest sequences if need be."""
+        while sequence.lease and not self.store.extend(
+            sequence.lease, sequence.length, sequence.limit
+        ):
+            if not self._take_back_headroom():
+                youngest = self.running[-1]
+                self._stop(youngest)
+                insort(self.waiting, youngest, key=_arrival)
+
+    def _take_back_headroom(self) -> bool:
+        before = self.store.pages.available
+        for sequence in self.running:
+            assert sequence.lease
+            self.store.trim(sequence.lease, sequence.length)
+        return self.store.pages.available > before
+
+    def _stop(self, sequence: Sequence) -> None:
+        assert sequence.lease
+        self.store.close(sequence.lease, sequence.names)
+        sequence.lease = None
+        self.running.remove(sequence)
+
+    def _admit(self) -> None:
+        for sequence in self.waiting[:]:
+            # One that was preempted with a token unread must hear of that token first.
+            if len(self.running) >= self.store.geometry.max_running or sequence.unread:
+                return
+            if self._still_follows(sequence):
+                continue
+            names = sequence.names[: (sequence.length - 1) // self.store.page_size]
+            cached, hit = self.store.match(names)
+            if self._starts_following(sequence, names, hit):
+                continue
+            if not self._start(sequence, hit) and not (
+                self._take_back_headroom() and self._start(sequence, hit)
+            ):
+                return  # nobody overtakes it, or it might never fit
+            self._mark(sequence, cached)  # it branched off here, and so may the next
+
+    def _start(self, sequence: Sequence, hit: int) -> bool:
+        # A spare page for each running sequence, or this one would be preempted at once.
+        sequence.lease = self.store.open(
+            sequence.names, hit, sequence.length, sequence.limit, keep_free=len(self.running)
+        )
+        if sequence.lease is None:
+            return False
+        sequence.computed = hit * self.store.page_size
+        if sequence.cached is None:
+            sequence.cached = min(sequence.computed, len(sequence.request.prompt))
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_arrival)
+        return True
+
+    def _starts_following(self, sequence: Sequence, names: list[bytes], hit: int) -> bool:
+        """Wait for a running sequence that is about to compute more of the same prefix."""
+        if not self.store.reuse:
+            return False
+        best = hit
+        for other in self.running:
+            if other.to_prefill > 0:
+                shared = shared_pages(names, other.names)
+                if shared > max(best, other.computed // self.store.page_size):
+                    best, sequence.leader = shared, (other, shared)
+        if sequence.leader:
+            self._mark(*sequence.leader)
+        return sequence.leader is not None
+
+    @staticmethod
+    def _still_follows(sequence: Sequence) -> bool:
+        if sequence.leader:
+            leader, pages = sequence.leader
+            if leader.lease is None or leader.lease.published >= pages:
+                sequence.leader = None
+        return sequence.leader is not None
+
+    def _mark(self, sequence: Sequence, pages: int) -> None:
+        if self.store.geometry.needs_checkpoints:
+            sequence.marks.add(pages * self.store.page_size)
+
+    def _plan_prefills(self, plan: Plan) -> None:
+        queue = [sequence for sequence in self.running if sequence.to_prefill > 0]
+        if not queue:
+            return
+        budget = self.pace.budget(streaming=len(queue) < len(self.running))
+        room = self.store.prefill_room()
+        if next(self._prefill_steps) % _OLDEST_FIRST_EVERY:
+            queue.sort(key=lambda sequence: sequence.to_prefill)
+        for sequence in queue:
+            while sequence.to_prefill > 0:
+                size = self.pace.chunk(sequence.computed, budget)
+                if plan.prefills and (room <= 0 or budget < self.pace.min_chunk):
+                    return
+                span = self._advance(sequence, self._cut(sequence, min(size, room)))
+                plan.prefills.append((sequence, span))
+                budget -= self.pace.work(span.start, span.end)
+                room -= span.end - span.start
+
+    def _cut(self, sequence: Sequence, size: int) -> int:
+        """End a chunk at the next mark, else at a page boundary, else at the prompt's end."""
+        start, page_size = sequence.computed, self.store.page_size
+        end = start + min(size, sequence.to_prefill)
+        if size < sequence.to_prefill and end // page_size > start // page_size:
+            end -= end % page_size
+        return min([end, *(mark for mark in sequence.marks if mark > start)]) - start
+
+    def _advance(self, sequence: Sequence, count: int) -> Span:
+        assert sequence.lease
+        span = Span(sequence.lease, sequence.computed, sequence.computed + count)
+        self.store.extend_window(span.lease, span.end)
+        at_boundary = span.end % self.store.page_size == 0
+        span.wants_snapshot = at_boundary and self.store.geometry.needs_checkpoints
+        sequence.computed = span.end
+        return span
+
+
+def _arrival(sequence: Sequence) -> int:
+    return sequence.arrival

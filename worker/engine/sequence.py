@@ -1,0 +1,32 @@
+"""One request, as the scheduler tracks it."""
+
+from protocol.frames import Generate
+from worker.cache.lease import Lease
+
+
+class Sequence:
+    def __init__(self, request: Generate, arrival: int) -> None:
+        self.request = request
+        self.arrival = arrival
+        self.tokens = request.prompt + request.emitted
+        self.limit = len(request.prompt) + request.max_tokens
+        self.names: list[bytes] = []  # of its full pages
+        self.marks: set[int] = set()  # where to end a chunk and keep a checkpoint
+        self.lease: Lease | None = None  # None unless running
+        self.computed = 0  # tokens in the cache, or on their way there
+        self.unread = 0  # tokens being sampled, which `tokens` doesn't have yet
+        self.cached: int | None = None  # prompt tokens reused when it first ran
+        self.leader: tuple[Sequence, int] | None = None  # who computes its prefix, and how far
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.unread
+
+    @property
+    def to_prefill(self) -> int:
+        """The last token is left to a decode step, the only kind that computes logits."""
+        return self.length - 1 - self.computed
+
+    @property
+    def emitted(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)

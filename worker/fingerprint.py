@@ -1,0 +1,30 @@
+"""Names for everything that a stored result depends on."""
+
+from hashlib import blake2b
+from importlib.metadata import version
+from pathlib import Path
+
+from protocol.models import weight_files
+
+
+def of_model(folder: Path, adapter: Path | None) -> str:
+    """The weights, their settings, and the libraries that compute with them."""
+    digest = blake2b(f"{version('mlx')} {version('mlx-lm')}".encode(), digest_size=16)
+    files = [folder / "config.json", *weight_files(folder), *sorted(folder.glob("*.py"))]
+    if adapter:
+        files += [adapter / "adapter_config.json", adapter / "adapters.safetensors"]
+    for file in files:
+        # Hashing the weights would double the load time, and no write leaves these unchanged.
+        status = file.stat()
+        identity = (file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest.update(repr(identity).encode())
+    return digest.hexdigest()
+
+
+def of_probe(model: str, device: str) -> str:
+    """The model on this device, under this version of the code that the probe tries."""
+    digest = blake2b(f"{model} {device}".encode(), digest_size=16)
+    for file in sorted((Path(__file__).parent / "model").rglob("*")):
+        if file.suffix in (".py", ".h"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,94 @@
+"""The main loop: load, then take frames and step until told to stop."""
+
+import logging
+import os
+import signal
+from pathlib import Path
+
+from protocol import frames
+from protocol.models import revision_of
+from worker.link import Link
+from worker.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    def __init__(self, name: str, folder: Path, options: Options, link: Link) -> None:
+        self._hello = frames.Hello(
+            frames.VERSION, name, str(folder), revision_of(folder), os.getpid()
+        )
+        self._folder = folder
+        self._options = options
+        self._link = link
+        self._probing = False
+        self._status: int | None = None
+
+    def run(self) -> int:
+        """Gives the exit status. Any error ends the worker: the pool may be half written."""
+        self._link.send(self._hello)
+        try:
+            self._load()
+        except Exception as error:
+            # Up to the probe it is the files' fault, and another try would read the same files.
+            retryable = isinstance(error, MemoryError) or (
+                self._probing and isinstance(error, RuntimeError)
+            )
+            return self._die(error, retryable=retryable)
+        try:
+            return self._serve()
+        except Exception as error:
+            return self._die(error, retryable=True)
+
+    def _load(self) -> None:
+        from worker.startup import start  # imports MLX, which is slow and can fail
+
+        self._engine, self._ready = start(self._folder, self._options, self._announce, self._report)
+        self._link.send(self._ready)
+        logger.info(
+            "ready: %s attention, a context of %d", self._ready.attention, self._ready.context
+        )
+
+    def _serve(self) -> int:
+        signal.signal(signal.SIGTERM, self._on_signal)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
+            signal.signal(signal.SIGINT, self._on_signal)
+        while self._status is None:
+            for frame in self._link.receive(0 if self._engine.busy else frames.HEARTBEAT_SECONDS):
+                self._handle(frame)
+            if self._engine.busy:
+                self._engine.step()
+            else:
+                self._report([])
+        self._engine.close()
+        return self._status
+
+    def _handle(self, frame: frames.ToWorker) -> None:
+        match frame:
+            case frames.Generate():
+                self._engine.add(frame)
+            case frames.Cancel():
+                self._engine.cancel(frame.id)
+            case frames.Introduce():
+                self._engine.cancel_all()
+                self._link.send(self._hello)
+                self._link.send(self._ready)
+            case frames.Refuse():
+                logger.error("the gateway refused this worker: %s", frame.reason)
+                self._status = 1
+
+    def _announce(self, path: frames.Attention) -> None:
+        self._probing = True
+        self._link.send(frames.Trying(path))
+
+    def _report(self, outputs: list[frames.Output]) -> None:
+        self._link.send(frames.Step(outputs, self._engine.load()))
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self._status = 0
+
+    def _die(self, error: Exception, *, retryable: bool) -> int:
+        reason = " ".join(str(error).split())[:500] or type(error).__name__
+        logger.error("%s", reason, exc_info=retryable)
+        self._link.send(frames.Fatal(reason, retryable))
+        return 1

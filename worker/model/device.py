@@ -1,0 +1,49 @@
+"""What MLX runs on, and its memory."""
+
+import os
+import platform
+
+import mlx.core as mx
+
+_BUFFER_CACHE_BYTES = 512 << 20
+
+
+def on_gpu() -> bool:
+    return bool(mx.default_device() == mx.gpu)
+
+
+def on_cuda() -> bool:
+    return on_gpu() and mx.cuda.is_available()
+
+
+def describe() -> str:
+    chip = mx.device_info().get("device_name", "") if on_gpu() else platform.machine()
+    return f"{chip} on {platform.platform()}"
+
+
+def memory_limit() -> int:
+    """What the device can hold without paging; two thirds of RAM where it doesn't say."""
+    info = mx.device_info() if on_gpu() else {}
+    if limit := info.get("max_recommended_working_set_size") or info.get("total_memory"):
+        return int(limit)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+
+
+def limit_buffer_cache() -> None:
+    """By default each process keeps freed buffers up to nearly all of RAM."""
+    mx.set_cache_limit(_BUFFER_CACHE_BYTES)
+
+
+def memory() -> tuple[int, int]:
+    """Bytes in arrays now, and at the peak."""
+    return mx.get_active_memory(), mx.get_peak_memory()
+
+
+def wait() -> None:
+    """Wait until the device is idle and has let go of the buffers that it was reading."""
+    mx.synchronize()
+
+
+def release_buffers() -> None:
+    wait()
+    mx.clear_cache()

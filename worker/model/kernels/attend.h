@@ -1,0 +1,87 @@
+// One SIMD group attends, for HEADS query heads of one KV head, over one part of one query's
+// context. It reads each key and value once for all those heads. A lane owns a few adjacent
+// elements of every vector. Scores are in base 2, and summed by online softmax.
+
+constexpr int KN = (KEY_DIM + 31) / 32;
+constexpr int VN = (VALUE_DIM + 31) / 32;
+constexpr int BLOCK = 4;  // tokens loaded at once, to hide the memory's latency
+
+const int lane = LANE;
+const int head = GRID_Y * HEADS;
+const int kv_head = head / (QUERY_HEADS / KV_HEADS);
+const int parts = counts[0];
+const int query = GRID_Z / parts;
+const int part = GRID_Z % parts;
+
+const int end = ends[query];
+const int start = first_seen(end, WINDOW);
+const int size = part_size(end - start, parts);
+const int from = start + part * size;
+const int to = from + size < end ? from + size : end;
+if (from >= to) return;
+
+const int row_at = (query / ends_shape[1]) * tables_shape[1];
+const float scale = scales[0] * LOG2_E;
+
+float q[HEADS][KN];
+float sum[HEADS][VN];
+float top[HEADS];
+float total[HEADS];
+UNROLL for (int h = 0; h < HEADS; h++) {
+  const int at = (query * QUERY_HEADS + head + h) * KEY_DIM + lane * KN;
+  UNROLL for (int i = 0; i < KN; i++) {
+    q[h][i] = OWNS(i, KN, KEY_DIM) ? scale * float(queries[at + i]) : 0.0f;
+  }
+  UNROLL for (int i = 0; i < VN; i++) sum[h][i] = 0.0f;
+  top[h] = LOWEST;
+  total[h] = 0.0f;
+}
+
+for (int first = from; first < to; first += BLOCK) {
+  float k[BLOCK][KN];
+  float v[BLOCK][VN];
+  UNROLL for (int t = 0; t < BLOCK; t++) {
+    // Past the end, read the last token again rather than a slot that may hold anything.
+    const int position = first + t < to ? first + t : to - 1;
+    const size_t slot = size_t(tables[row_at + position / PAGE]) * PAGE + position % PAGE;
+    const size_t at = slot * KV_HEADS + kv_head;
+    UNROLL for (int i = 0; i < KN; i++) {
+      k[t][i] = OWNS(i, KN, KEY_DIM) ? float(ALIGNED(keys)[at * KEY_DIM + lane * KN + i]) : 0.0f;
+    }
+    UNROLL for (int i = 0; i < VN; i++) {
+      v[t][i] =
+          OWNS(i, VN, VALUE_DIM) ? float(ALIGNED(values)[at * VALUE_DIM + lane * VN + i]) : 0.0f;
+    }
+  }
+  UNROLL for (int h = 0; h < HEADS; h++) {
+    float score[BLOCK];
+    float highest = top[h];
+    UNROLL for (int t = 0; t < BLOCK; t++) {
+      float dot = 0.0f;
+      UNROLL for (int i = 0; i < KN; i++) dot += q[h][i] * k[t][i];
+      dot = SIMD_SUM(dot);
+      score[t] = first + t < to ? dot : LOWEST;
+      highest = MAX(highest, score[t]);
+    }
+    const float fade = EXP2(top[h] - highest);
+    top[h] = highest;
+    total[h] *= fade;
+    UNROLL for (int i = 0; i < VN; i++) sum[h][i] *= fade;
+    UNROLL for (int t = 0; t < BLOCK; t++) {
+      const float weight = EXP2(score[t] - highest);
+      total[h] += weight;
+      UNROLL for (int i = 0; i < VN; i++) sum[h][i] += weight * v[t][i];
+    }
+  }
+}
+
+UNROLL for (int h = 0; h < HEADS; h++) {
+  const size_t at = size_t(query * QUERY_HEADS + head + h) * parts + part;
+  UNROLL for (int i = 0; i < VN; i++) {
+    if (OWNS(i, VN, VALUE_DIM)) sums[at * VALUE_DIM + lane * VN + i] = sum[h][i];
+  }
+  if (lane == 0) {
+    tops[at] = top[h];
+    totals[at] = total[h];
+  }
+}

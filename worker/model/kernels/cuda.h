@@ -1,0 +1,20 @@
+// The kernels' macros, in CUDA's spelling.
+
+#define FUNCTION __device__ inline
+#define UNROLL _Pragma("unroll")
+#define GRID_X int(blockIdx.x * blockDim.x + threadIdx.x)
+#define GRID_Y int(blockIdx.y * blockDim.y + threadIdx.y)
+#define GRID_Z int(blockIdx.z)
+#define LANE int(threadIdx.x)
+#define MAX fmaxf
+#define EXP2 exp2f
+#define SIMD_SUM warp_sum
+// Lets the compiler join a lane's loads into one.
+#define ALIGNED(pointer) static_cast<decltype(pointer)>(__builtin_assume_aligned(pointer, 16))
+
+FUNCTION float warp_sum(float value) {
+  UNROLL for (int distance = 16; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(0xffffffffu, value, distance);
+  }
+  return value;
+}

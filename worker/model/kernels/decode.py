@@ -1,0 +1,100 @@
+"""Attention straight from the pages, for a few new tokens of each of many sequences."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import mlx.core as mx
+
+from worker.model import device
+
+_SIMD = 32
+_ENOUGH_GROUPS = 8192  # SIMD groups to aim for, to fill a large GPU
+_PADDING = 8  # MLX passes smaller inputs in another address space
+
+
+def available() -> bool:
+    return device.on_cuda()
+
+
+def paged_attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    tables: mx.array,
+    ends: mx.array,
+    page_size: int,
+    scale: float,
+    window: int | None = None,
+    sinks: mx.array | None = None,
+) -> mx.array:
+    """Each of `queries`, `[rows, heads, tokens, dim]`, attends up to its own entry of `ends`."""
+    rows, heads, count, key_dim = queries.shape
+    _, kv_heads, value_dim = values.shape
+    together = _largest_divisor(heads // kv_heads, 4 if key_dim <= 256 else 2)
+    groups = heads // together
+    parts = min(128, max(8, _ENOUGH_GROUPS // (rows * count * groups)))
+    shared = [("QUERY_HEADS", heads), ("VALUE_DIM", value_dim), ("WINDOW", window or 0)]
+    attend, merge = _kernels()
+    scales = _constant(scale, mx.float32)
+    shape = (rows * count, heads, parts)
+    sums, tops, totals = attend(
+        inputs=[
+            queries.transpose(0, 2, 1, 3),
+            keys,
+            values,
+            tables,
+            ends,
+            scales,
+            _constant(parts, mx.int32),
+        ],
+        template=[
+            *shared,
+            ("KV_HEADS", kv_heads),
+            ("KEY_DIM", key_dim),
+            ("HEADS", together),
+            ("PAGE", page_size),
+            ("Q", queries.dtype),
+            ("K", keys.dtype),
+            ("V", values.dtype),
+        ],
+        grid=(_SIMD, groups, rows * count * parts),
+        threadgroup=(_SIMD, _largest_divisor(groups, 4), 1),
+        output_shapes=[(*shape, value_dim), shape, shape],
+        output_dtypes=[mx.float32] * 3,
+    )
+    (output,) = merge(
+        inputs=[sums, tops, totals, ends, scales if sinks is None else sinks.astype(mx.float32)],
+        template=[*shared, ("HAS_SINKS", sinks is not None), ("T", queries.dtype)],
+        grid=(value_dim, heads, rows * count),
+        threadgroup=(min(value_dim, 128), 1, 1),
+        output_shapes=[(rows, count, heads, value_dim)],
+        output_dtypes=[queries.dtype],
+    )
+    return mx.transpose(output, (0, 2, 1, 3))
+
+
+@cache
+def _kernels() -> tuple[Any, Any]:
+    def text(name: str) -> str:
+        return files(__package__).joinpath(f"{name}.h").read_text()
+
+    def build(name: str, inputs: str, outputs: str) -> Any:
+        header = text("cuda") + text("common")
+        return mx.fast.cuda_kernel(
+            f"paged_{name}", inputs.split(), outputs.split(), text(name), header
+        )
+
+    return (
+        build("attend", "queries keys values tables ends scales counts", "sums tops totals"),
+        build("merge", "sums tops totals ends sinks", "output"),
+    )
+
+
+@cache
+def _constant(value: float, dtype: mx.Dtype) -> mx.array:
+    return mx.array([value] * _PADDING, dtype)
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(divisor for divisor in range(1, most + 1) if number % divisor == 0)

@@ -1,0 +1,66 @@
+"""Loading a checkpoint with mlx-lm."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import load_adapters, load_model
+
+from protocol.models import stated_context
+from worker.model import attention
+
+
+@dataclass(frozen=True)
+class Model:
+    module: Any  # mlx-lm's model: called with tokens and a cache, it gives logits
+    folder: Path
+    context: int
+    vocab_size: int
+    eos_ids: list[int]
+    weight_bytes: int
+    heads: int  # query heads of a layer, or a generous guess
+
+    def stock_cache(self) -> list[Any]:
+        return make_prompt_cache(self.module)
+
+
+def load(folder: Path, *, adapter: Path | None = None, trust_remote_code: bool = False) -> Model:
+    module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    if adapter:
+        module = load_adapters(module, str(adapter))
+        module.eval()
+    attention.hook(module)
+    # Private arrays too, such as RoPE's frequencies: left lazy, a compiled step would redo them.
+    leaves = cast(dict[str, object], tree_flatten(module, destination={}))
+    arrays = [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
+    mx.eval(arrays)
+    logits = module(mx.array([[0]]), cache=make_prompt_cache(module))  # never evaluated
+    vocab_size = logits.shape[-1]
+    eos_ids = [token for token in _eos_ids(folder, config) if 0 <= token < vocab_size]
+    weight_bytes = sum(array.nbytes for array in arrays)
+    heads = (config.get("text_config") or config).get("num_attention_heads")
+    heads = heads if isinstance(heads, int) and heads > 0 else 64
+    return Model(module, folder, stated_context(config), vocab_size, eos_ids, weight_bytes, heads)
+
+
+def _eos_ids(folder: Path, config: dict[str, Any]) -> list[int]:
+    """Checkpoints disagree with themselves on which token ends a turn, so take every claim."""
+    tokenizer_config = _read(folder / "tokenizer_config.json")
+    token = tokenizer_config.get("eos_token")
+    text = token.get("content") if isinstance(token, dict) else token
+    added = tokenizer_config.get("added_tokens_decoder") or {
+        entry["id"]: entry for entry in _read(folder / "tokenizer.json").get("added_tokens", [])
+    }
+    ids = {int(token_id) for token_id, entry in added.items() if entry["content"] == text}
+    for source in (config, config.get("text_config") or {}, _read(folder / "config.json")):
+        claim = source.get("eos_token_id")
+        ids.update(claim if isinstance(claim, list) else [] if claim is None else [claim])
+    return sorted(ids)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes())) if path.is_file() else {}

@@ -1,0 +1,130 @@
+"""The ladder: take the fastest attention path that agrees with mlx-lm's own cache."""
+
+from array import array
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import mlx.core as mx
+
+from protocol.frames import Attention
+from worker.cache.geometry import PAGE_SIZE, pages_for
+from worker.cache.lease import Lease
+from worker.model import device
+from worker.model.kernels import decode
+from worker.model.layout import Unsupported
+from worker.model.load import Model
+from worker.model.paged import PagedRunner
+from worker.model.runner import Runner
+from worker.model.span import Span
+from worker.model.stock import StockRunner
+from worker.model.verdicts import Verdict, Verdicts
+
+# Of the logits' spread. A wrong position or mask is off by about as much as the spread itself.
+_TOLERANCE = {mx.float32: 0.01, mx.float16: 0.04, mx.bfloat16: 0.15}
+
+# Most models want a mask of [rows, heads, queries, keys]; some split the heads into two axes.
+_MASK_RANKS = (4, 5)
+
+
+@dataclass(frozen=True)
+class Trial:
+    page_size: int
+    prompts: tuple[tuple[int, ...], ...]  # each row's prefill, as the ends of its chunks
+    steps: int
+
+
+# Both cross a page, and the first a kernel split. A CPU takes 70 ms a token of a small model.
+_GPU_TRIAL = Trial(PAGE_SIZE, ((40, 79), (1,), (15,)), steps=3)
+_CPU_TRIAL = Trial(2, ((2, 4), (1,)), steps=1)
+
+
+@dataclass(frozen=True)
+class Choice:
+    path: Attention
+    runner: Runner
+    passed_over: dict[Attention, str]
+
+
+def choose(
+    model: Model,
+    paths: Iterable[Attention],
+    verdicts: Verdicts,
+    announce: Callable[[Attention], None],
+) -> Choice:
+    """An error from the device is not caught: after one, this process can't be trusted."""
+    trial = _GPU_TRIAL if device.on_gpu() else _CPU_TRIAL
+    expected = cache(lambda: _run(StockRunner(model), trial, trial.steps))
+    passed_over: dict[Attention, str] = {}
+    for path in paths:
+        if path in ("compiled", "kernel") and not decode.available():
+            passed_over[path] = "the kernel needs a CUDA GPU"
+            continue
+        announce(path)
+        if path == "stock":
+            return Choice(path, StockRunner(model), passed_over)
+        verdict = verdicts.recall(path, partial(_judge, model, path, trial, expected))
+        if not verdict.fault:
+            runner = PagedRunner(model, path, verdict.mask_rank)
+            if device.on_gpu():  # kernels compile at first use
+                _run(runner, trial, 1)
+            return Choice(path, runner, passed_over)
+        passed_over[path] = verdict.fault
+    reasons = "; ".join(f"{path}: {reason}" for path, reason in passed_over.items())
+    raise Unsupported(f"no attention path that is allowed works ({reasons})")
+
+
+def _judge(
+    model: Model, path: Attention, trial: Trial, expected: Callable[[], mx.array]
+) -> Verdict:
+    faults = []
+    for mask_rank in _MASK_RANKS:
+        try:
+            runner = PagedRunner(model, path, mask_rank, trial.page_size)
+            found = _run(runner, trial, trial.steps)
+        except Unsupported as error:
+            return Verdict(str(error))
+        except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+            # Raised while building a graph, so nothing has run.
+            faults.append(f"the model's code rejects it ({type(error).__name__}: {error})")
+            continue
+        dtypes = [found.dtype, *(item.dtype for item in runner.layout.items)]
+        tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in dtypes)
+        error_share = _disagreement(found, expected())
+        if error_share <= tolerance:
+            return Verdict("", mask_rank)
+        faults.append(f"its logits are {error_share:.1%} off mlx-lm's, over {tolerance:.0%}")
+    return Verdict(faults[0])
+
+
+def _disagreement(found: mx.array, expected: mx.array) -> float:
+    """The worst row's best step: rounding can flip an expert once, but a fault shows each time."""
+    found, expected = (mx.maximum(x.astype(mx.float32), -1e4) for x in (found, expected))
+    shares = mx.std(found - expected, axis=-1) / (mx.std(expected, axis=-1) + 1e-6)
+    return float(mx.max(mx.min(shares, axis=0)))
+
+
+def _run(runner: Runner, trial: Trial, steps: int) -> mx.array:
+    """Logits as `[steps, rows, vocab]`. The rows' pages interleave, as in a crowded pool."""
+    rows = len(trial.prompts)
+    pages = pages_for(max(map(max, trial.prompts)) + trial.steps, trial.page_size)
+    runner.reserve(1 + rows * pages, 1 + rows * pages)
+
+    def token(row: int, position: int) -> int:
+        return (100 + 37 * row + 11 * position) % runner.vocab_size
+
+    leases = []
+    for row, ends in enumerate(trial.prompts):
+        table = array("i", range(1 + row, 1 + rows * pages, rows))
+        leases.append(Lease(table, table))
+        for start, end in zip((0, *ends), ends, strict=False):
+            tokens = [token(row, position) for position in range(start, end)]
+            runner.prefill(Span(leases[row], start, end), tokens)
+    found = []
+    for step in range(steps):
+        starts = [ends[-1] + step for ends in trial.prompts]
+        spans = [Span(lease, start, start + 1) for lease, start in zip(leases, starts, strict=True)]
+        found.append(runner.decode(spans, mx.array([token(*at) for at in enumerate(starts)])))
+        runner.launch(found[-1])
+        device.wait()
+    return mx.stack(found)

@@ -1,0 +1,39 @@
+"""What the engine needs from a model, whichever cache it runs on."""
+
+from abc import ABC, abstractmethod
+
+import mlx.core as mx
+
+from worker.cache.geometry import Footprint
+from worker.model import device
+from worker.model.load import Model
+from worker.model.span import Span
+
+_SCORE_BYTES = 512 << 20
+
+
+class Runner(ABC):
+    footprint: Footprint
+    shares_pages: bool
+
+    def __init__(self, model: Model, *, fused: bool) -> None:
+        self.vocab_size = model.vocab_size
+        self.min_chunk = 64 if device.on_gpu() else 16
+        # Unfused attention builds a float32 score for every head, query and key.
+        self.max_scores = 1 << 62 if fused else _SCORE_BYTES // (4 * model.heads)
+
+    @abstractmethod
+    def reserve(self, pages: int, window_pages: int) -> None:
+        """Make sure that this many pages exist in each pool."""
+
+    @abstractmethod
+    def prefill(self, span: Span, tokens: list[int]) -> None:
+        """Compute the span into the cache, and wait for that. No logits are computed."""
+
+    @abstractmethod
+    def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
+        """Build, but don't start, one token's work for each span. Gives `[spans, vocab]`."""
+
+    @abstractmethod
+    def launch(self, logits: mx.array) -> None:
+        """Start what `decode` built. The step before must have finished."""

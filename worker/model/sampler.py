@@ -1,0 +1,160 @@
+"""Choosing tokens. A row's choice depends on its own request alone, never on its batch."""
+
+from hashlib import blake2b
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+
+from protocol.frames import MAX_TOP_LOGPROBS, Generate, Logprobs
+from worker.model import device
+
+_NO_TOKEN = -1
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI reports
+_LOWEST_TEMPERATURE = 1e-5
+
+
+class Chooser:
+    """One request's settings, and what its penalties remember."""
+
+    def __init__(self, request: Generate, vocab_size: int) -> None:
+        self.settings = settings = request.sampling
+        self.logprobs = request.logprobs
+        self.greedy = settings.temperature < _LOWEST_TEMPERATURE or settings.top_k == 1
+        self._vocab_size = vocab_size
+        self._position = 0
+        self._adjusts = bool(
+            settings.logit_bias
+            or settings.repetition_penalty != 1
+            or settings.presence_penalty
+            or settings.frequency_penalty
+        )
+        if self._adjusts:
+            self._said = np.zeros(vocab_size, np.bool_)
+            self._factors = np.ones(vocab_size, np.float32)
+            self._factors[request.prompt] = settings.repetition_penalty
+            self._offsets = np.zeros(vocab_size, np.float32)
+            self._offsets[list(settings.logit_bias)] = list(settings.logit_bias.values())
+        for token in request.emitted:
+            self.accept(token)
+
+    def accept(self, token: int) -> None:
+        self._position += 1
+        if self._adjusts:
+            self._factors[token] = self.settings.repetition_penalty
+            self._offsets[token] -= self.settings.frequency_penalty
+            if not self._said[token]:
+                self._offsets[token] -= self.settings.presence_penalty
+                self._said[token] = True
+
+    def adjusted(self, logits: mx.array, row: int) -> mx.array | None:
+        if not self._adjusts:
+            return None
+        scores = logits[row].astype(mx.float32)
+        if self.settings.repetition_penalty != 1:
+            factors = mx.array(self._factors)
+            scores = mx.where(scores > 0, scores / factors, scores * factors)
+        return scores + mx.array(self._offsets)
+
+    def key(self) -> bytes:
+        """Keyed by position, so that a resumed reply draws the noise that it would have."""
+        return blake2b(b"%d %d" % (self.settings.seed, self._position), digest_size=8).digest()
+
+    def filters(self) -> tuple[float, float, float, float]:
+        top_k = self.settings.top_k if 0 < self.settings.top_k < self._vocab_size else 0
+        return self.settings.temperature, top_k, self.settings.top_p, self.settings.min_p
+
+
+class Sampled:
+    """A step's tokens, still on the device."""
+
+    def __init__(self, tokens: mx.array, logits: mx.array, alternatives: dict[int, int]) -> None:
+        self.tokens = tokens
+        self._alternatives = alternatives
+        self._logprobs: tuple[mx.array, ...] = ()
+        if alternatives:
+            rows = mx.array(list(alternatives))
+            self._logprobs = _logprobs(logits[rows], tokens[rows], max(alternatives.values()))
+        mx.async_eval(tokens, self._logprobs)
+
+    def read(self) -> list[tuple[int | None, Logprobs | None]]:
+        """Wait for each row's token, which is None where its logits were not numbers."""
+        device.wait()
+        found = {}
+        columns = [cast(list[list[float]], array.tolist()) for array in self._logprobs]
+        for (row, count), chosen, ids, values in zip(
+            self._alternatives.items(), *columns or ([], [], []), strict=True
+        ):
+            top = sorted(zip(map(int, ids), values, strict=True), key=lambda p: (-p[1], p[0]))
+            found[row] = Logprobs(chosen[0], top[:count])
+        tokens = cast(list[int], self.tokens.tolist())
+        return [(None if t == _NO_TOKEN else t, found.get(row)) for row, t in enumerate(tokens)]
+
+
+def sample(logits: mx.array, choosers: list[Chooser | None]) -> Sampled:
+    """Start choosing a token for each row. A row without a chooser is nobody's any more."""
+    live = {row: chooser for row, chooser in enumerate(choosers) if chooser}
+    scores = logits
+    changed = {r: s for r, c in live.items() if (s := c.adjusted(logits, r)) is not None}
+    if changed:
+        scores = logits.astype(mx.float32)[:]
+        scores[mx.array(list(changed))] = mx.stack(list(changed.values()))
+    drawing = {row: chooser for row, chooser in live.items() if not chooser.greedy}
+    if len(drawing) == len(choosers):
+        tokens = _draw(scores, list(drawing.values()))
+    else:
+        tokens = mx.argmax(scores, axis=-1).astype(mx.int32)
+        if drawing:
+            rows = mx.array(list(drawing))
+            tokens[rows] = _draw(scores[rows], list(drawing.values()))
+    tokens = mx.where(mx.isfinite(mx.max(logits, axis=-1)), tokens, _NO_TOKEN)
+    asking = {
+        row: chooser.logprobs for row, chooser in live.items() if chooser.logprobs is not None
+    }
+    return Sampled(tokens, logits, asking)
+
+
+def next_inputs(previous: Sampled | None, rows: list[int | None], known: list[int]) -> mx.array:
+    """Each sequence's last token: from its row of the step in flight, or else from `known`."""
+    if previous is None:
+        return mx.array(known, mx.int32)
+    if rows == list(range(previous.tokens.size)):
+        return previous.tokens
+    both = mx.concatenate([mx.array(known, mx.int32), previous.tokens])
+    return both[mx.array([i if row is None else len(known) + row for i, row in enumerate(rows)])]
+
+
+def _draw(scores: mx.array, choosers: list[Chooser]) -> mx.array:
+    """Gumbel-max, with noise indexed by token id: small changes in logits rarely change it."""
+    filters = np.array([chooser.filters() for chooser in choosers], np.float32)
+    temperature, top_k, top_p, min_p = (mx.array(column[:, None]) for column in filters.T)
+    scores = (scores.astype(mx.float32) - mx.max(scores, axis=-1, keepdims=True)) / temperature
+    floor = mx.log(min_p)
+    if filters[:, 1].any() or (filters[:, 2] < 1).any():
+        floor = mx.maximum(floor, _lowest_kept(scores, top_k, top_p))
+    keys = np.frombuffer(b"".join(chooser.key() for chooser in choosers), np.uint32)
+    size = scores.shape[-1]
+    noise = mx.vmap(lambda key: mx.random.gumbel((size,), key=key))(mx.array(keys.reshape(-1, 2)))
+    return mx.argmax(mx.where(scores >= floor, scores + noise, -mx.inf), axis=-1).astype(mx.int32)
+
+
+def _lowest_kept(scores: mx.array, top_k: mx.array, top_p: mx.array) -> mx.array:
+    """The lowest score that passes top-k, and then top-p among those that are left."""
+    ranked = -mx.sort(-scores, axis=-1)
+    kept = (mx.arange(scores.shape[-1]) < top_k) | (top_k == 0)
+    weights = mx.where(kept, mx.exp(ranked), 0)
+    before = mx.cumsum(weights, axis=-1, inclusive=False)
+    kept &= (before < top_p * mx.sum(weights, axis=-1, keepdims=True)) | (top_p >= 1)
+    return mx.min(mx.where(kept, ranked, 0), axis=-1, keepdims=True)
+
+
+def _logprobs(logits: mx.array, tokens: mx.array, count: int) -> tuple[mx.array, ...]:
+    logits = logits.astype(mx.float32)
+    logprobs = mx.maximum(logits - mx.logsumexp(logits, axis=-1, keepdims=True), _LOWEST_LOGPROB)
+    chosen = mx.take_along_axis(logprobs, tokens[:, None], axis=-1)
+    if not count:
+        return chosen, tokens[:, None], chosen
+    # Always as many, so that ties fall the same way whoever else is in the batch.
+    most = min(MAX_TOP_LOGPROBS, logits.shape[-1])
+    ids = mx.argpartition(-logprobs, most - 1, axis=-1)[:, :most]
+    return chosen, ids, mx.take_along_axis(logprobs, ids, axis=-1)

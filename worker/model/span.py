@@ -1,0 +1,23 @@
+"""The unit of work that the engine hands to a runner."""
+
+from array import array
+from dataclasses import dataclass
+
+from worker.cache.lease import Lease
+from worker.cache.pages import SCRATCH
+
+
+@dataclass(eq=False, slots=True)
+class Span:
+    """Consecutive tokens of one sequence."""
+
+    lease: Lease
+    start: int
+    end: int
+    wants_snapshot: bool = False
+    snapshot: object = None  # the runner's answer: the recurrent state at `end`
+
+    @classmethod
+    def blank(cls) -> "Span":
+        """A first token that belongs to nobody."""
+        return cls(Lease(array("i", [SCRATCH]), array("i", [SCRATCH])), 0, 1)
