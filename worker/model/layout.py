@@ -90,18 +90,7 @@ class Layout:
         self, kv_cache: Callable[[KVLayer], object], states: list[mx.array] | None
     ) -> list[Any]:
         """The list of caches to call the model with."""
-
-        def make(layer: Layer) -> object:
-            if isinstance(layer, list):
-                return CacheList(*map(make, layer))
-            if isinstance(layer, StateLayer):
-                cache: Any = ArraysCache(len(layer.slots))
-                if states:
-                    cache.cache = [None if at is None else states[at] for at in layer.slots]
-                return cache
-            return layer and kv_cache(layer)
-
-        return [make(layer) for layer in self.layers]
+        return [_cache_for(layer, kv_cache, states) for layer in self.layers]
 
     @staticmethod
     def states_in(caches: list[Any]) -> Iterator[mx.array]:
@@ -111,3 +100,18 @@ class Layout:
             elif isinstance(cache, ArraysCache):
                 entries: list[Any] = cache.cache
                 yield from (array for array in entries if array is not None)
+
+
+# Not a closure: one that calls itself is a cycle, and would keep the step's lazy reads of the pool
+# alive, which makes the next write copy it.
+def _cache_for(
+    layer: Layer, kv_cache: Callable[[KVLayer], object], states: list[mx.array] | None
+) -> object:
+    if isinstance(layer, list):
+        return CacheList(*(_cache_for(part, kv_cache, states) for part in layer))
+    if isinstance(layer, StateLayer):
+        cache: Any = ArraysCache(len(layer.slots))
+        if states:
+            cache.cache = [None if at is None else states[at] for at in layer.slots]
+        return cache
+    return layer and kv_cache(layer)

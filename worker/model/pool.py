@@ -23,10 +23,10 @@ class Pool:
             return False
         self._pages = (pages, window_pages)
         device.wait()
-        for index, item in enumerate(self._layout.items):
-            slots = self._pages[bool(self._layout.windows[index])] * self.page_size
+        for index, window in enumerate(self._layout.windows):
+            slots = self._pages[bool(window)] * self.page_size
             if more := slots - len(self.arrays[index]):
-                self.arrays[index] = mx.concatenate([self.arrays[index], item.zeros(more)])
+                self.arrays[index] = mx.pad(self.arrays[index], [(0, more), (0, 0), (0, 0)])
                 mx.eval(self.arrays[index])
         device.release_buffers()
         return True

@@ -1,0 +1,210 @@
+"""The engine over a model of integers, whose every token depends on all that its cache holds."""
+
+import random
+from collections import defaultdict
+
+import mlx.core as mx
+import pytest
+
+from protocol.frames import Generate
+from worker.cache.geometry import Footprint, Geometry
+from worker.cache.store import Store
+from worker.engine.step import Engine
+
+PAGE = 4
+VOCAB = 16
+EOS = 0
+FOOTPRINTS = {
+    "full": Footprint(1),
+    "sliding": Footprint(1, sliding=1, window=6),
+    "only sliding": Footprint(0, sliding=1, window=9),
+    "hybrid": Footprint(1, state=1),
+    "everything": Footprint(1, sliding=3, window=5, state=1),
+}
+
+
+def say(footprint, full, window, state):
+    seen = (
+        tuple(full) if footprint.full else (),
+        tuple(window[-footprint.window :]) if footprint.sliding else (),
+        state if footprint.state else 0,
+    )
+    return hash(seen) % VOCAB
+
+
+def fold(state, tokens):
+    for token in tokens:
+        state = hash((state, token))
+    return state
+
+
+def expected(footprint, request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(say(footprint, tokens, tokens, fold(0, tokens)))
+        if tokens[-1] == EOS and not request.ignore_eos:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class IntegerRunner:
+    vocab_size = VOCAB
+    min_chunk = 4
+
+    def __init__(self, footprint, max_scores):
+        self.footprint = footprint
+        self.max_scores = max_scores
+        self.pools = ([], [])
+        self.prefilled = 0
+
+    def reserve(self, *pages):
+        for pool, count in zip(self.pools, pages, strict=True):
+            pool += [None] * (count * PAGE - len(pool))
+
+    def _slot(self, table, position):
+        assert table[position // PAGE] != 0, "the scratch page is nobody's"
+        return table[position // PAGE] * PAGE + position % PAGE
+
+    def _run(self, span, tokens):
+        lease, footprint, seen = span.lease, self.footprint, [[], []]
+        firsts = [0, max(0, span.start + 1 - footprint.window)]
+        for kind, table in enumerate(
+            [lease.table, lease.window_table][: 1 + bool(footprint.sliding)]
+        ):
+            for position, token in enumerate(tokens, span.start):
+                self.pools[kind][self._slot(table, position)] = token
+            positions = range(firsts[kind], span.end)
+            seen[kind] = [self.pools[kind][self._slot(table, at)] for at in positions]
+        if footprint.state:
+            lease.state = fold(lease.state or 0, tokens)
+            span.snapshot = lease.state if span.wants_snapshot else None
+        return say(footprint, *seen, lease.state)
+
+    def prefill(self, span, tokens):
+        self.prefilled += len(tokens)
+        self._run(span, tokens)
+
+    def decode(self, spans, tokens):
+        said = [self._run(span, [t]) for span, t in zip(spans, tokens.tolist(), strict=True)]
+        return mx.array([[float(token == at) for at in range(VOCAB)] for token in said])
+
+    def launch(self, logits):
+        pass
+
+
+class Rig:
+    def __init__(self, footprint, pool_tokens, max_scores=1 << 30, states=16):
+        pool = pool_tokens * (footprint.full + footprint.sliding)
+        self.store = Store(Geometry.fit(footprint, 4000, pool, states, PAGE))
+        self.runner = IntegerRunner(footprint, max_scores)
+        self.engine = Engine(self.runner, self.store, [EOS], self._take)
+        self.replies, self.cached, self.finished = defaultdict(list), {}, []
+
+    def _take(self, outputs):
+        for output in outputs:
+            assert output.id not in self.finished
+            assert output.start == len(self.replies[output.id])
+            assert output.finish != "error", output.error
+            self.replies[output.id] += output.tokens
+            self.cached[output.id] = output.cached
+            if output.finish:
+                self.finished.append(output.id)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.engine.busy:
+                return
+            self.engine.step()
+        pytest.fail("the engine is stuck")
+
+    def ask(self, prompt, max_tokens=2, **fields):
+        request = Generate(len(self.replies), prompt, max_tokens, ignore_eos=True, **fields)
+        self.engine.add(request)
+        self.drain()
+        assert self.replies[request.id] == expected(self.runner.footprint, request)
+        return self.cached[request.id]
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(1, VOCAB), k=count)
+
+
+@pytest.mark.parametrize("kind", FOOTPRINTS)
+def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothing(kind):
+    footprint = FOOTPRINTS[kind]
+    for seed in range(30):
+        rng = random.Random(seed)
+        rig = Rig(footprint, rng.choice([16, 40, 80, 400]), max_scores=rng.choice([1, 1 << 30]))
+        context = min(70, rig.store.geometry.context)
+        requests, cancelled, histories = [], set(), [tokens(70, seed)]
+        for _ in range(60):
+            if rng.random() < 0.5:
+                start = rng.choice(histories)[: rng.randrange(context)]
+                prompt = (start + tokens(rng.randint(1, 12), rng.random()))[: context - 1]
+                request = Generate(
+                    len(requests),
+                    prompt,
+                    rng.randint(1, context - len(prompt)),
+                    ignore_eos=rng.random() < 0.5,
+                    checkpoints=rng.sample(range(len(prompt) + 3), rng.randint(0, 3)),
+                )
+                requests.append(request)
+                histories.append(prompt + expected(footprint, request))
+                rig.engine.add(request)
+            elif requests and rng.random() < 0.3:
+                cancelled.add(victim := rng.choice(requests[-6:]).id)
+                rig.engine.cancel(victim)
+            for _ in range(rng.randrange(3)):
+                rig.engine.step()
+        rig.drain()
+
+        for request in requests:
+            whole, found = expected(footprint, request), rig.replies[request.id]
+            assert found == (whole[: len(found)] if request.id in cancelled else whole), seed
+        store = rig.store
+        store.checkpoints.free_window_pages(store.window_pages.total)
+        for pages in (store.pages, store.window_pages):
+            assert pages.used == 0
+            assert sorted(pages.take(pages.total)) == list(range(1, pages.total + 1))
+
+
+@pytest.mark.parametrize("kind", FOOTPRINTS)
+def test_requests_that_arrive_together_compute_their_prefix_once(kind):
+    rig = Rig(FOOTPRINTS[kind], 4000, states=64)
+    for n in range(8):
+        rig.engine.add(Generate(n, [*tokens(400, 0), n + 1, *tokens(9, n)], 2))
+    rig.drain()
+    assert rig.runner.prefilled == 400 + 8 * 9
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    rig = Rig(FOOTPRINTS["full"], 104)
+    old, new = tokens(41, 1), tokens(41, 2)
+    for prompt in (new, old, new, tokens(37, 3)):
+        rig.ask(prompt, 1)
+    assert rig.ask(new, 1) == 40
+    assert 0 < rig.ask(old, 1) < 40
+
+
+def test_a_short_prompt_passes_a_long_one_but_cannot_starve_it():
+    rig = Rig(FOOTPRINTS["full"], 4000, max_scores=1)
+    rig.engine.scheduler.pace.record = lambda *_: None  # hold the budget at its smallest
+    rig.engine.add(Generate(0, tokens(400, 0), 1))
+    for n in range(1, 500):
+        rig.engine.add(Generate(n, tokens(9, n), 3, ignore_eos=True))
+        rig.engine.step()
+        if 0 in rig.finished:
+            break
+    assert rig.finished[0] == 1
+    assert 0 in rig.finished
+
+
+def test_a_reply_streams_while_a_long_prompt_is_read():
+    rig = Rig(FOOTPRINTS["full"], 4000)
+    rig.engine.scheduler.pace.record = lambda *_: None
+    rig.engine.add(Generate(0, [1], 500, ignore_eos=True))
+    rig.engine.step()
+    rig.engine.add(Generate(1, tokens(200, 0), 1))
+    while 1 not in rig.finished:
+        rig.engine.step()
+    assert len(rig.replies[0]) >= 200 // 4
