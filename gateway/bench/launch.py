@@ -32,7 +32,7 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
             env=environment | {"ROOTSTOCK_HOME": home},
         )
         # SIGTERM unwinds as Ctrl-C does, or the server would be left running.
-        usual = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             while not _listening(port):
                 if process.poll() is not None:
