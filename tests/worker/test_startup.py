@@ -17,7 +17,7 @@ from worker.model.kernels import decode
 
 BEST = "compiled" if decode.available() else "portable"
 
-# Takes a batch's first position for every row's: right alone, and wrong without an error in a batch.
+# Gives every row the first row's position: right alone, and silently wrong in a batch.
 WRONG_IN_A_BATCH = """
 import mlx.core as mx
 from mlx_lm.models.llama import Model as Llama, ModelArgs

@@ -45,13 +45,8 @@ for (int first = from; first < to; first += BLOCK) {
     const int position = first + t < to ? first + t : to - 1;
     const size_t slot = size_t(tables[row_at + position / PAGE]) * PAGE + position % PAGE;
     const size_t at = slot * KV_HEADS + kv_head;
-    UNROLL for (int i = 0; i < KN; i++) {
-      k[t][i] = OWNS(i, KN, KEY_DIM) ? float(ALIGNED(keys)[at * KEY_DIM + lane * KN + i]) : 0.0f;
-    }
-    UNROLL for (int i = 0; i < VN; i++) {
-      v[t][i] =
-          OWNS(i, VN, VALUE_DIM) ? float(ALIGNED(values)[at * VALUE_DIM + lane * VN + i]) : 0.0f;
-    }
+    load<KEY_DIM>(k[t], keys + at * KEY_DIM, lane);
+    load<VALUE_DIM>(v[t], values + at * VALUE_DIM, lane);
   }
   UNROLL for (int h = 0; h < HEADS; h++) {
     float score[BLOCK];

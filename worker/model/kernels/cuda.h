@@ -9,8 +9,8 @@
 #define MAX fmaxf
 #define EXP2 exp2f
 #define SIMD_SUM warp_sum
-// Lets the compiler join a lane's loads into one.
-#define ALIGNED(pointer) static_cast<decltype(pointer)>(__builtin_assume_aligned(pointer, 16))
+#define DEVICE
+#define THREAD
 
 FUNCTION float warp_sum(float value) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) {
