@@ -7,12 +7,12 @@ from statistics import median
 _STREAMING_SECONDS = 0.1
 _QUIET_SECONDS = 1.0
 _ATTENTION_PARITY = 8192  # about the context at which attention costs as much as the weights
-_MAX_CHUNK = 2048
 
 
 @dataclass
 class Pace:
     min_chunk: int  # below this, a chunk costs as much as one of this size
+    max_chunk: int
     max_scores: int  # bounds chunk * context, where attention builds its score matrix
 
     def __post_init__(self) -> None:
@@ -24,7 +24,7 @@ class Pace:
         return median(self._rates) * (_STREAMING_SECONDS if streaming else _QUIET_SECONDS)
 
     def chunk(self, start: int, budget: float) -> int:
-        most = min(_MAX_CHUNK, int(budget / self.work(start, start + 1)))
+        most = min(self.max_chunk, int(budget / self.work(start, start + 1)))
         most = min(most, self.max_scores // (start + max(1, most)))
         return max(self.min_chunk, most - most % self.min_chunk)
 

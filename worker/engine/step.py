@@ -30,7 +30,9 @@ class Engine:
         eos_ids: list[int],
         report: Callable[[list[Output]], None],
     ) -> None:
-        self.scheduler = Scheduler(store, Pace(runner.min_chunk, runner.max_scores))
+        self.scheduler = Scheduler(
+            store, Pace(runner.min_chunk, runner.max_chunk, runner.max_scores)
+        )
         self._runner = runner
         self._store = store
         self._eos_ids = frozenset(eos_ids)

@@ -18,7 +18,8 @@ class Runner(ABC):
 
     def __init__(self, model: Model, *, fused: bool) -> None:
         self.vocab_size = model.vocab_size
-        self.min_chunk = 64 if device.on_gpu() else 16
+        # A CPU gains nothing from large chunks, and computes the half that the mask then hides.
+        self.min_chunk, self.max_chunk = (64, 2048) if device.on_gpu() else (16, 64)
         # Unfused attention builds a float32 score for every head, query and key.
         self.max_scores = 1 << 62 if fused else _SCORE_BYTES // (4 * model.heads)
 

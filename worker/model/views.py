@@ -13,6 +13,7 @@ from worker.model.attention import Mask
 from worker.model.kernels.decode import paged_attention
 from worker.model.layout import KVLayer
 from worker.model.pool import Extent, heads_first, slots
+from worker.model.portable import attend_by_row
 from worker.model.span import Span
 
 
@@ -213,15 +214,7 @@ class Ragged(View):
             return paged_attention(
                 queries, keys, values, table, self._ends, self.page_size, scale, window, sinks
             )
-        keys, values = heads_first(keys), heads_first(values)
-        extents = self._extents(sliding, window)
-        rows = [
-            mx.fast.scaled_dot_product_attention(
-                row, extent.read(keys), extent.read(values), scale=scale, sinks=sinks
-            )
-            for row, extent in zip(mx.split(queries, len(extents)), extents, strict=True)
-        ]
-        return mx.concatenate(rows)
+        return attend_by_row(queries, keys, values, self._extents(sliding, window), scale, sinks)
 
     @cached_property
     def _ends(self) -> mx.array:

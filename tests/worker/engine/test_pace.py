@@ -2,7 +2,7 @@ from worker.engine.pace import Pace
 
 
 def paced(tokens_per_second, max_scores=1 << 60):
-    pace = Pace(16, max_scores)
+    pace = Pace(16, 2048, max_scores)
     for _ in range(3):
         pace.record(tokens_per_second, 1.0)
     return pace

@@ -50,6 +50,7 @@ def expected(footprint, request):
 class IntegerRunner:
     vocab_size = VOCAB
     min_chunk = 4
+    max_chunk = 2048
 
     def __init__(self, footprint, max_scores):
         self.footprint = footprint

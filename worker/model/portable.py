@@ -1,0 +1,28 @@
+"""Decode attention in MLX's own operations: a call for each row, on slices of the pool."""
+
+import mlx.core as mx
+
+from worker.model import device
+from worker.model.pool import Extent, heads_first
+
+
+def attend_by_row(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    extents: list[Extent],
+    scale: float,
+    sinks: mx.array | None,
+) -> mx.array:
+    rows, heads = queries.shape[:2]
+    keys, values = heads_first(keys), heads_first(values)
+    if sinks is None and not device.on_gpu():
+        # The CPU would copy a KV head for each of its query heads; as one head's queries, once.
+        queries = queries.reshape(rows, keys.shape[1], -1, queries.shape[-1])
+    outputs = [
+        mx.fast.scaled_dot_product_attention(
+            row, extent.read(keys), extent.read(values), scale=scale, sinks=sinks
+        )
+        for row, extent in zip(mx.split(queries, rows), extents, strict=True)
+    ]
+    return mx.concatenate(outputs).reshape(rows, heads, 1, -1)
