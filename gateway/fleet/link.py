@@ -1,5 +1,6 @@
 """The one socket that every worker connects to."""
 
+import asyncio
 import fcntl
 
 import zmq
@@ -37,8 +38,9 @@ class Link:
 
     def send(self, identity: bytes, frame: frames.ToWorker) -> bool:
         """Queue a frame without waiting. False means that the peer has disconnected."""
+        sent = self._socket.send_multipart([identity, frames.encode(frame)], zmq.DONTWAIT)
         try:
-            self._socket.send_multipart([identity, frames.encode(frame)], zmq.DONTWAIT).result()
+            asyncio.ensure_future(sent).result()  # with DONTWAIT it is done already
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
                 raise

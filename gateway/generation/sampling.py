@@ -35,7 +35,7 @@ def resolve(
     options: SamplingOptions, generation_config: dict[str, Any], vocab_size: int
 ) -> Sampling:
     """The request's values, else the model's, else OpenAI's. `seed_for` gives the seed."""
-    values = {"temperature": 1.0} | _defaults(generation_config)
+    values: dict[str, Any] = {"temperature": 1.0} | _defaults(generation_config)
     for name in SamplingOptions.__struct_fields__:
         if name != "seed" and (value := getattr(options, name)) is not None:
             values[name] = value

@@ -1,0 +1,96 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import openai
+import psutil
+import pytest
+
+from tests.support.gateway import Gateway, environment, wait_for
+
+ENDLESS = {"prompt": "a", "stream": True, "extra_body": {"ignore_eos": True}}
+
+
+def test_a_broken_model_fails_alone_and_a_killed_worker_is_replaced(tiny, tmp_path):
+    broken = shutil.copytree(tiny, tmp_path / "broken")
+    (broken / "model.safetensors").write_bytes(b"cut")
+    with Gateway(f"tiny={tiny}", f"broken={broken}", "--max-context", 3000) as gateway:
+        complete = gateway.openai.completions.create
+        with pytest.raises(openai.InternalServerError, match="broken can't be served"):
+            complete(model="broken", prompt="a")
+        assert gateway.worker("broken")["state"] == "failed"
+
+        with complete(model="tiny", **ENDLESS) as stream:
+            first = gateway.worker("tiny")
+            os.kill(first["pid"], signal.SIGKILL)
+            with pytest.raises(openai.APIError, match="signal 9"):
+                list(stream)
+        assert complete(model="tiny", prompt="a", max_tokens=1).usage.completion_tokens == 1
+        assert first["context"] == 3000
+
+        second = psutil.Process(gateway.worker("tiny")["pid"])
+        gateway.process.kill()
+        wait_for(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE, 10)
+
+
+def test_ctrl_c_lets_replies_finish_and_a_second_ends_the_rest_with_an_error(tiny):
+    with Gateway(tiny) as gateway:
+        complete = gateway.openai.completions.create
+        with (
+            complete(model=str(tiny), **ENDLESS) as long,
+            complete(model=str(tiny), max_tokens=100, **ENDLESS) as short,
+        ):
+            worker = gateway.worker(str(tiny))["pid"]
+            os.killpg(gateway.process.pid, signal.SIGINT)
+            assert list(short)[-1].choices[0].finish_reason == "length"
+            os.killpg(gateway.process.pid, signal.SIGINT)
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(long)
+        assert gateway.process.wait(30) == 0
+        assert not psutil.pid_exists(worker)
+        assert "Traceback" not in gateway.log
+
+
+def test_stopping_during_a_load_leaves_no_process(tiny):
+    with Gateway(f"tiny={tiny}") as gateway:
+        worker = gateway.worker("tiny")
+        assert worker["state"] == "loading"
+        assert gateway.stop() == 0
+        assert not psutil.pid_exists(worker["pid"])
+        assert "Traceback" not in gateway.log
+
+
+def test_two_gateways_share_a_home(gateway):
+    with Gateway(home=gateway.home) as other:
+        assert other.status()["workers"] == []
+        assert other.status()["endpoint"] != gateway.status()["endpoint"]
+    assert gateway.openai.completions.create(model="puppet", prompt="a").usage.total_tokens == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["--host", "0.0.0.0"], "--api-key"),
+        (["--port", "{port}"], "choose another --port"),
+        (["--api-key", ""], "empty"),
+        (["--kv-memory", "lots"], "8GB"),
+        (["--allow-origin", "example.com"], "http://localhost:3000"),
+        (["a={tiny}", "a={tiny}"], "NAME=MODEL"),
+        (["/nowhere"], "config.json"),
+        (["--offline", "no-such-model"], "mlx-community/no-such-model is not downloaded"),
+    ],
+)
+def test_a_start_that_cannot_work_says_what_to_do(gateway, tiny, tmp_path, arguments, advice):
+    arguments = [argument.format(port=gateway.port, tiny=tiny) for argument in arguments]
+    result = subprocess.run(
+        [sys.executable, "-m", "gateway", "serve", "--port", "0", *arguments],
+        env=environment(tmp_path),
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert result.returncode != 0
+    assert advice in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr
