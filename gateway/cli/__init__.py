@@ -3,7 +3,6 @@
 import click
 
 from gateway.cli.bench import bench
-from gateway.cli.bench import bench
 from gateway.cli.serve import serve
 
 
@@ -13,5 +12,4 @@ def main() -> None:
 
 
 main.add_command(serve)
-main.add_command(bench)
 main.add_command(bench)
