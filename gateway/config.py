@@ -1,10 +1,13 @@
 """What the owner chose, and the limits that are the same for everyone."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from pathlib import Path
+from typing import Any
 
+from gateway import config_values as values
 from gateway.errors import StartupError
-from protocol.frames import Attention
+from protocol.frames import LADDER, Attention
 from protocol.home import DEFAULT_PORT
 from protocol.models import ModelRef
 
@@ -23,39 +26,60 @@ MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 
 
+def _setting(default: Any, read: Callable[[Any], Any], **metadata: bool) -> Any:
+    """A field that the settings file can set. `own` keeps it to one model's table."""
+    return field(default=default, metadata={"read": read, **metadata})
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    kv_memory: int | None = _setting(None, values.size)
+    max_context: int | None = _setting(None, values.integer(2))
+    attention: Attention | None = _setting(None, values.one_of(LADDER))
+    idle_timeout: float | None = _setting(None, values.or_off(values.seconds, None))
+    wired: bool = _setting(False, values.switch)
+    pinned: bool = _setting(False, values.switch, own=True)
+    aliases: tuple[str, ...] = _setting((), values.several(values.text), own=True)
+    adapter: Path | None = _setting(None, values.path, own=True)
+    trust_remote_code: bool = _setting(False, values.switch, own=True)
+    sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # its defaults
+
+
 @dataclass(frozen=True)
 class Settings:
-    models: tuple[ModelRef, ...] = ()
-    host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
-    kv_memory: int | None = None
-    max_context: int | None = None
-    attention: Attention | None = None
-    api_key: str | None = field(default=None, repr=False)
-    allow_keyless: bool = False
-    allowed_origins: tuple[str, ...] = ()
-    allowed_hosts: tuple[str, ...] = ()
-    offline: bool = False
+    models: tuple[ModelRef, ...] = ()  # on the command line
+    listed: tuple[ModelRef, ...] = ()  # only in the settings file
+    by_model: Mapping[str, ModelSettings] = field(default_factory=dict)
+    model_defaults: ModelSettings = field(default_factory=ModelSettings)
+    host: str = _setting("127.0.0.1", values.text)
+    port: int = _setting(DEFAULT_PORT, values.integer(0, 65535))
+    memory: int | None = _setting(None, values.size)  # none leaves it to the machine
+    disk_cache: int = _setting(20 * 1024**3, values.or_off(values.size, 0))
+    hang_timeout: float = _setting(180.0, values.seconds)
+    load_timeout: float = _setting(900.0, values.seconds)
+    api_key: str | None = field(default=None, repr=False, metadata={"read": values.secret})
+    allow_keyless: bool = _setting(False, values.switch)
+    allowed_origins: tuple[str, ...] = _setting((), values.several(values.origin))
+    allowed_hosts: tuple[str, ...] = _setting((), values.several(values.host_name))
+    offline: bool = _setting(False, values.switch)
 
     def __post_init__(self) -> None:
-        names = [model.name for model in self.models]
+        names = [model.name for model in (*self.models, *self.listed)]
         for name in names:
             if names.count(name) > 1:
                 raise StartupError(f"two models are called {name!r}; rename one with NAME=MODEL")
-        if self.api_key is not None and (not self.api_key or self.api_key != self.api_key.strip()):
-            raise StartupError(
-                "the API key is empty or has spaces around it; no client can send it"
-            )
-        if self.kv_memory == 0:
-            raise StartupError("--kv-memory is 0; give a size such as 8GB, or leave it out")
+        for name, model in self.by_model.items():
+            for alias in dict.fromkeys(model.aliases):
+                if alias in names and alias != name:
+                    raise StartupError(
+                        f"{name!r} has the alias {alias!r}, which another model already answers "
+                        "to; remove one of them"
+                    )
+                names.append(alias)
 
+    def of_model(self, name: str) -> ModelSettings:
+        return self.by_model.get(name, self.model_defaults)
 
-def parse_origin(text: str) -> str:
-    """An origin as browsers send it: lower case, with no path and no default port."""
-    if text == "*":
-        return text
-    parts = urlsplit(text.lower())
-    if not parts.scheme or not parts.netloc or parts.path.strip("/") or "*" in text:
-        raise ValueError(f"{text!r} is not an origin; write it like http://localhost:3000, or *")
-    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
-    return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
+    kv_memory = property(lambda self: self.model_defaults.kv_memory)
+    max_context = property(lambda self: self.model_defaults.max_context)
+    attention = property(lambda self: self.model_defaults.attention)

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from gateway.config import ModelSettings
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
 
@@ -20,23 +21,29 @@ class Checkpoint:
     generation_config: dict[str, Any]
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
-    """Slow, so call it in a thread."""
+def read_checkpoint(folder: Path, settings: ModelSettings | None = None) -> Checkpoint:
+    """Slow, so call it in a thread. `settings` gives trust and the owner's sampling defaults."""
+    settings = settings or ModelSettings()
     if not folder.is_dir():  # transformers would take it for a Hub id
         raise FileNotFoundError("there is no such folder")
     with _loading:
         from transformers import AutoTokenizer  # a second or more, so not before workers start
 
         source = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=False
+            folder, local_files_only=True, trust_remote_code=settings.trust_remote_code
         )
-        return Checkpoint(
-            Tokenizer(source), Template(source), _read_json(folder / "generation_config.json")
-        )
+        return Checkpoint(Tokenizer(source), Template(source), _sampling(folder, settings))
+
+
+def _sampling(folder: Path, settings: ModelSettings) -> dict[str, Any]:
+    stated = read_json(folder / "generation_config.json")
+    if "temperature" in settings.sampling:
+        stated.pop("do_sample", None)  # false would force a temperature of 0
+    return stated | dict(settings.sampling)
 
 
 def trained_context(folder: Path) -> int | None:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     for section in (config.get("text_config"), config):
         length = section.get("max_position_embeddings") if isinstance(section, dict) else None
         if isinstance(length, int):
@@ -44,7 +51,7 @@ def trained_context(folder: Path) -> int | None:
     return None
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     except (OSError, ValueError):  # the worker reports a file that it can't do without

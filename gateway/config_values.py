@@ -1,0 +1,117 @@
+"""Readers of one setting's value, whether a flag's text or what TOML made of it.
+
+Each raises ValueError with what was wrong and what was expected.
+"""
+
+import difflib
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from protocol.sizes import parse_size
+
+T = TypeVar("T")
+Off = TypeVar("Off")
+
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(rf"(\d{{1,9}}(?:\.\d+)?) *({'|'.join(_SECONDS)})?", re.ASCII)
+_ON, _OFF = ("true", "on", "yes"), ("false", "off", "no")
+_SMALLEST_SIZE = 1024
+
+
+def nearest(word: str, valid: Collection[str]) -> str:
+    return difflib.get_close_matches(word.lower(), valid, n=1, cutoff=0)[0]
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError(f"expected some text in quotes, not {value!r}")
+    return value.strip()
+
+
+def secret(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected the API key in quotes")
+    if not value or value != value.strip():
+        raise ValueError("the API key is empty or has spaces around it; no client can send it")
+    return value
+
+
+def switch(value: object) -> bool:
+    if _word(value) not in (*_ON, *_OFF):
+        raise ValueError(f"expected true or false, not {value!r}")
+    return _word(value) in _ON
+
+
+def size(value: object) -> int:
+    count = parse_size(str(value))
+    if count < _SMALLEST_SIZE:  # `memory = 16` means gigabytes to its writer
+        raise ValueError(f"{value!r} is only {count} bytes; give a size such as 512MB or 8GB")
+    return count
+
+
+def seconds(value: object) -> float:
+    found = _DURATION.fullmatch(_word(value))
+    if not found or not float(found[1]):
+        raise ValueError(f"{value!r} is not a time above 0; write it like 90, 90s, 15m or 2h")
+    return float(found[1]) * _SECONDS[found[2] or "s"]
+
+
+def path(value: object) -> Path:
+    try:
+        return Path(text(value)).expanduser()
+    except RuntimeError as error:
+        raise ValueError(f"{value!r} names no user's home; write the path in full") from error
+
+
+def host_name(value: object) -> str:
+    return text(value).lower()
+
+
+def origin(value: object) -> str:
+    """An origin as browsers send it: lower case, with no path and no default port."""
+    word = text(value).lower()
+    if word == "*":
+        return word
+    parts = urlsplit(word)
+    if not parts.scheme or not parts.netloc or parts.path.strip("/") or "*" in word:
+        raise ValueError(f"{value!r} is not an origin; write it like http://localhost:3000, or *")
+    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
+    return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
+
+
+def integer(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        word = _word(value)
+        if not re.fullmatch("[0-9]{1,18}", word) or not least <= int(word) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}, not {value!r}")
+        return int(word)
+
+    return read
+
+
+def one_of(choices: Collection[str]) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if (word := _word(value)) not in choices:
+            raise ValueError(
+                f"{value!r} is not one of {', '.join(choices)}; "
+                f"the nearest is {nearest(word, choices)!r}"
+            )
+        return word
+
+    return read
+
+
+def or_off(read: Callable[[object], T], off: Off) -> Callable[[object], T | Off]:
+    return lambda value: off if _word(value) in (*_OFF, "0", "never") else read(value)
+
+
+def several(read: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+    """A list, or one item alone."""
+    return lambda value: tuple(map(read, value if isinstance(value, list | tuple) else [value]))
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()

@@ -1,0 +1,154 @@
+"""How much of the memory budget a model gets, and the flags that hold its worker to that."""
+
+import bisect
+import logging
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gateway.errors import Unavailable
+from gateway.fleet.catalog import Entry
+from gateway.fleet.estimate import CacheCost, cache_cost
+from gateway.fleet.weights import float_size, weight_bytes
+from gateway.text.checkpoint import read_json
+from protocol.models import stated_context
+from protocol.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+LEAST_CONTEXT = 4096
+
+_MB = 1024**2
+_PAGE = 16  # tokens
+_LEAST_STATES, _MOST_STATES = 4, 256  # a worker runs one sequence for every four
+_ASKING_SECONDS = 20
+
+
+class TooBig(Unavailable):
+    """The model would not fit even with the whole budget to itself."""
+
+
+@dataclass(frozen=True)
+class Reservation:
+    weights: int
+    pool: int
+    state: int  # recurrent state, in use and in checkpoints
+    scratch: int
+    context: int  # an estimate; the worker's `Ready` has the last word
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.pool + self.state + self.scratch
+
+
+def machine_budget() -> int:
+    """The device's limit, or else two thirds of RAM. Blocks while a child process asks MLX."""
+    command = [sys.executable, "-P", "-m", "worker.model.limit"]
+    try:
+        answer = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_ASKING_SECONDS,
+            check=True,
+        )
+        return int(answer.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        log.warning("the device gave no memory limit, so taking two thirds of RAM: %s", error)
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+
+
+def reserve(entry: Entry, budget: int, sharing: Iterable[Entry] = ()) -> Reservation:
+    """Size `entry`, leaving room for as many of `sharing` as can run beside it. Raises TooBig."""
+    needs = _Needs(entry)
+    spare = budget - needs.least.total
+    if spare < 0:
+        raise TooBig(needs.refusal(budget))
+    sharers = 1
+    for other in sorted(sharing, key=lambda other: not other.settings.pinned):
+        if other.name != entry.name and (least := _Needs(other).least.total) <= spare:
+            spare -= least
+            sharers += 1
+    # A third stays free, and a small model takes little of a big budget, so that loading one more
+    # model need not unload this one.
+    return needs.grown_by(min(spare * 2 // 3 // sharers, max(budget // 4, 4 * needs.least.weights)))
+
+
+def worker_flags(entry: Entry, reservation: Reservation) -> list[str]:
+    settings = entry.settings
+    options = {
+        "kv-memory": reservation.pool,
+        "state-memory": reservation.state or None,
+        "scratch-memory": reservation.scratch * 2 // 3,  # the rest is for a step's activations
+        "max-context": settings.max_context,
+        "attention": settings.attention,
+        "adapter": settings.adapter,
+        "wired": reservation.total if settings.wired else None,
+        "disk-cache": entry.disk_cache,
+    }
+    flags = [f"--{flag}={value}" for flag, value in options.items() if value is not None]
+    return [*flags, "--trust-remote-code"] if settings.trust_remote_code else flags
+
+
+class _Needs:
+    """The least that one model can run in, and what it would do with more."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._name = entry.name
+        self._given_pool = entry.settings.kv_memory
+        config = read_json(entry.folder / "config.json")
+        self._cost = cache_cost(config, float_size(entry.folder))
+        self._context = min(stated_context(config), entry.settings.max_context or sys.maxsize)
+        weights = weight_bytes(entry.folder, entry.settings.adapter)
+        self.least = self._reservation(
+            weights,
+            self._given_pool or _pool_for(min(self._context, LEAST_CONTEXT), self._cost),
+            _LEAST_STATES * self._cost.state,
+            _between(8 * _MB, weights // 16, 768 * _MB),
+        )
+
+    def grown_by(self, extra: int) -> Reservation:
+        least, cost = self.least, self._cost
+        most_scratch = _between(least.scratch, least.weights // 2, 1536 * _MB)
+        scratch = min(least.scratch + extra // 4, most_scratch)
+        extra -= scratch - least.scratch
+        # Four full contexts, or enough for a batch where the context is short.
+        most_pool = self._given_pool or _pool_for(4 * max(self._context, 8192), cost)
+        for_state = max(extra // 3, extra - (most_pool - least.pool))
+        state = min(least.state + for_state, _MOST_STATES * cost.state)
+        pool = min(least.pool + extra - (state - least.state), most_pool)
+        return self._reservation(least.weights, pool, state, scratch)
+
+    def refusal(self, budget: int) -> str:
+        least = self.least
+        cache = "its kv_memory" if self._given_pool else f"{least.context} tokens"
+        remedy = "lower --kv-memory" if self._given_pool else "choose a smaller model"
+        return (
+            f"{self._name} needs {format_size(least.total)} ({format_size(least.weights)} of "
+            f"weights, {format_size(least.scratch)} of scratch and "
+            f"{format_size(least.pool + least.state)} for {cache}), but the memory budget is "
+            f"{format_size(budget)}; {remedy}, or raise --memory"
+        )
+
+    def _reservation(self, weights: int, pool: int, state: int, scratch: int) -> Reservation:
+        lengths = range(1, self._context + 1)
+        context = bisect.bisect(lengths, pool, key=lambda tokens: _pool_for(tokens, self._cost))
+        return Reservation(weights, pool, state, scratch, context)
+
+
+def _pool_for(tokens: int, cost: CacheCost) -> int:
+    """The pool in which a worker finds room for `tokens`.
+
+    It gives sliding layers half of the pool, but at least one window and never more pages than the
+    other layers have. One page of each kind is scratch.
+    """
+    pages, window = -(-tokens // _PAGE), -(-cost.window // _PAGE) + 3
+    full = pages * cost.full
+    sliding = min(pages * cost.sliding, max(full, window * cost.sliding))
+    return (full + sliding + cost.full + cost.sliding) * _PAGE
+
+
+def _between(least: int, value: int, most: int) -> int:
+    return max(least, min(value, most))
