@@ -108,6 +108,7 @@ class Output(msgspec.Struct, omit_defaults=True):
     tokens: list[int]
     logprobs: list[Logprobs] = []
     cached: int = 0  # prompt tokens that this worker didn't have to compute
+    restored: int = 0  # those of them that it read from the disk tier
     finish: Finish | None = None
     error: str = ""
 

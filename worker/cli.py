@@ -49,6 +49,21 @@ _ENVIRONMENT = {
     metavar="SIZE",
     help="Cap on recurrent state, in use and in checkpoints.",
 )
+@click.option(
+    "--scratch-memory",
+    type=parse_size,
+    default=str(Options.scratch_memory),
+    metavar="SIZE",
+    help="Bounds attention scores and the buffers that MLX keeps for reuse.",
+)
+@click.option(
+    "--disk-cache",
+    type=parse_size,
+    default=str(Options.disk_cache),
+    metavar="SIZE",
+    help="Cap on the disk tier, which all models share; 0 turns it off.",
+)
+@click.option("--wired", type=parse_size, metavar="SIZE", help="Keep this much resident (Metal).")
 @click.option("--max-context", type=click.IntRange(2), metavar="N", help="Cap on the context.")
 @click.option("--attention", type=click.Choice(LADDER), help="Use this attention path or fail.")
 @click.option("--avoid", type=click.Choice(LADDER), multiple=True, help="Don't try this path.")

@@ -12,6 +12,8 @@ from worker.options import Options
 
 logger = logging.getLogger(__name__)
 
+_SAVING_SECONDS = 0.01  # how often an idle worker looks whether the disk is ready for more
+
 
 class Loop:
     def __init__(self, name: str, folder: Path, options: Options, link: Link) -> None:
@@ -54,7 +56,8 @@ class Loop:
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, self._on_signal)
         while self._status is None:
-            for frame in self._link.receive(0 if self._engine.busy else frames.HEARTBEAT_SECONDS):
+            quiet = _SAVING_SECONDS if self._engine.save() else frames.HEARTBEAT_SECONDS
+            for frame in self._link.receive(0 if self._engine.busy else quiet):
                 self._handle(frame)
             if self._engine.busy:
                 self._engine.step()

@@ -10,6 +10,9 @@ from protocol.frames import Attention
 class Options:
     kv_memory: int | None = None
     state_memory: int | None = None
+    scratch_memory: int = 1 << 30
+    disk_cache: int = 20 << 30
+    wired: int | None = None
     max_context: int | None = None
     attention: Attention | None = None
     avoid: tuple[Attention, ...] = ()

@@ -9,10 +9,12 @@ from protocol.sizes import format_size
 from worker import fingerprint
 from worker.cache.geometry import Geometry
 from worker.cache.store import Store
+from worker.engine.archive import Archive
 from worker.engine.step import Engine
 from worker.model import device, probe
 from worker.model.layout import Unsupported
 from worker.model.load import load
+from worker.model.paged import PagedRunner
 from worker.model.verdicts import Verdicts
 from worker.options import Options
 
@@ -26,7 +28,10 @@ def start(
     announce: Callable[[Attention], None],
     report: Callable[[list[Output]], None],
 ) -> tuple[Engine, Ready]:
-    device.limit_buffer_cache()
+    scratch = options.scratch_memory // 2  # for MLX's buffer cache, and as much for scores
+    device.limit_buffer_cache(scratch)
+    if options.wired:
+        device.wire(options.wired)
     model = load(folder, adapter=options.adapter, trust_remote_code=options.trust_remote_code)
     identity = fingerprint.of_model(folder, options.adapter)
     key = fingerprint.of_probe(identity, device.describe())
@@ -66,4 +71,7 @@ def start(
         page_size=geometry.page_size,
         pages_total=geometry.pages,
     )
-    return Engine(choice.runner, store, model.eos_ids, report), ready
+    archive = None
+    if options.disk_cache and isinstance(choice.runner, PagedRunner):
+        archive = Archive(store, choice.runner, home() / "cache", identity, options.disk_cache)
+    return Engine(choice.runner, store, model.eos_ids, report, scratch, archive), ready

@@ -17,12 +17,14 @@ class Reply:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     cached: int = 0
+    restored: int = 0
     finish: str | None = None
     error: str = ""
 
     def take(self, output):
         self.tokens += output.tokens
         self.logprobs += output.logprobs
+        self.restored = output.restored
         self.cached, self.finish, self.error = output.cached, output.finish, output.error
 
 

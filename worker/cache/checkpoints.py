@@ -35,6 +35,9 @@ class Checkpoints:
         self._by_name[name] = checkpoint
         self._order.add(name, minor=minor)
 
+    def get(self, name: bytes) -> Checkpoint | None:
+        return self._by_name.get(name)
+
     def use(self, name: bytes, *, minor: bool) -> Checkpoint:
         self._order.add(name, minor=minor)
         return self._by_name[name]

@@ -1,5 +1,6 @@
 """One sequence's share of the cache."""
 
+import time
 from array import array
 from dataclasses import dataclass, field
 
@@ -13,5 +14,8 @@ class Lease:
     window_start: int = 0  # entries of `window_table` before this one have been given back
     window_claim: int = 0  # the most window pages that it will need between steps
     published: int = 0  # how many leading pages others can find
-    rolling: bytes | None = None  # its latest checkpoint, if the next one is to replace it
+    latest: tuple[bytes, int] | None = None  # a checkpoint, and its depth, that the next replaces
+    milestone: bytes | None = None  # likewise, but lasting long enough to reach the disk
+    saved: int = 0  # the depth, in pages, of its last checkpoint that is bound for the disk
+    opened: int = field(default_factory=time.time_ns)
     state: object = None  # the runner's: recurrent state, or a whole stock cache

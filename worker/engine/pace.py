@@ -18,10 +18,14 @@ class Pace:
     def __post_init__(self) -> None:
         self._rates: deque[float] = deque([self.min_chunk / _STREAMING_SECONDS], maxlen=3)
 
+    @staticmethod
+    def seconds(*, streaming: bool) -> float:
+        return _STREAMING_SECONDS if streaming else _QUIET_SECONDS
+
     def budget(self, *, streaming: bool) -> float:
         """In units of one token's work at the start of a prompt."""
         # The median ignores a step that was slow only because it compiled something.
-        return median(self._rates) * (_STREAMING_SECONDS if streaming else _QUIET_SECONDS)
+        return median(self._rates) * self.seconds(streaming=streaming)
 
     def chunk(self, start: int, budget: float) -> int:
         most = min(self.max_chunk, int(budget / self.work(start, start + 1)))

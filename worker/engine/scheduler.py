@@ -2,6 +2,7 @@
 
 import itertools
 from bisect import insort
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.frames import Generate
@@ -13,6 +14,7 @@ from worker.model.span import Span
 
 Work = list[tuple[Sequence, Span]]
 
+_MAX_MISSES = 3  # then a sequence gives up on the disk, whose bad files may be undeletable
 _OLDEST_FIRST_EVERY = 4  # steps; otherwise a stream of short prompts would starve a long one
 
 
@@ -25,13 +27,21 @@ class Plan:
 class Scheduler:
     """`plan` may run one step ahead of `commit` and `append`, which report what a step did."""
 
-    def __init__(self, store: Store, pace: Pace) -> None:
+    def __init__(
+        self, store: Store, pace: Pace, reach: Callable[[list[bytes], int], int] | None = None
+    ) -> None:
+        """`reach` is the disk tier's: see `Archive.reach`."""
+        self._reach = reach
         self.store = store
         self.pace = pace
         self.waiting: list[Sequence] = []  # both by arrival
         self.running: list[Sequence] = []
         self._arrivals = itertools.count()
         self._prefill_steps = itertools.count(1)
+
+    @property
+    def streaming(self) -> bool:
+        return any(sequence.to_prefill <= 0 for sequence in self.running)
 
     def add(self, request: Generate) -> Sequence:
         sequence = Sequence(request, next(self._arrivals))
@@ -75,9 +85,21 @@ class Scheduler:
         sequence.tokens.append(token)
         sequence.unread -= 1
 
+    def restored(self, sequence: Sequence, *, missed: bool) -> None:
+        """Some more of its pages have been read from the disk."""
+        assert sequence.lease
+        if missed:  # it starts over, on what is left
+            self._preempt(sequence)
+            sequence.misses += 1
+            return
+        sequence.computed = sequence.lease.published * self.store.page_size
+        if sequence.lease.published == sequence.on_disk:
+            sequence.restoring = False
+            self._count_cached(sequence)
+
     @staticmethod
     def _can_decode(sequence: Sequence) -> bool:
-        running = sequence.lease is not None
+        running = sequence.lease is not None and not sequence.restoring
         return running and sequence.to_prefill == 0 and sequence.length < sequence.limit
 
     def _make_room(self, sequence: Sequence) -> None:
@@ -86,9 +108,11 @@ class Scheduler:
             sequence.lease, sequence.length, sequence.limit
         ):
             if not self._take_back_headroom():
-                youngest = self.running[-1]
-                self._stop(youngest)
-                insort(self.waiting, youngest, key=_arrival)
+                self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        insort(self.waiting, sequence, key=_arrival)
 
     def _take_back_headroom(self) -> bool:
         before = self.store.pages.available
@@ -100,7 +124,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         assert sequence.lease
         self.store.close(sequence.lease, sequence.names)
-        sequence.lease = None
+        sequence.lease, sequence.on_disk, sequence.restoring = None, None, False
         self.running.remove(sequence)
 
     def _admit(self) -> None:
@@ -114,25 +138,40 @@ class Scheduler:
             cached, hit = self.store.match(names)
             if self._starts_following(sequence, names, hit):
                 continue
-            if not self._start(sequence, hit) and not (
-                self._take_back_headroom() and self._start(sequence, hit)
+            if self._reach and sequence.on_disk is None and sequence.misses < _MAX_MISSES:
+                sequence.on_disk = self._reach(names, cached)
+            if not self._start(sequence, cached, hit) and not (
+                self._take_back_headroom() and self._start(sequence, cached, hit)
             ):
                 return  # nobody overtakes it, or it might never fit
             self._mark(sequence, cached)  # it branched off here, and so may the next
 
-    def _start(self, sequence: Sequence, hit: int) -> bool:
+    def _start(self, sequence: Sequence, cached: int, hit: int) -> bool:
+        on_disk = sequence.on_disk or 0
+        shared = min(cached, on_disk) if on_disk > hit else hit
         # A spare page for each running sequence, or this one would be preempted at once.
         sequence.lease = self.store.open(
-            sequence.names, hit, sequence.length, sequence.limit, keep_free=len(self.running)
+            sequence.names, shared, sequence.length, sequence.limit, keep_free=len(self.running)
         )
         if sequence.lease is None:
             return False
-        sequence.computed = hit * self.store.page_size
+        sequence.computed = shared * self.store.page_size
+        sequence.restoring = on_disk > hit
         if sequence.cached is None:
-            sequence.cached = min(sequence.computed, len(sequence.request.prompt))
+            sequence.restored = max(0, on_disk - hit) * self.store.page_size
+        if not sequence.restoring:
+            if hit and self.store.geometry.needs_checkpoints:
+                self.store.attach(sequence.lease, sequence.names, hit)
+            self._count_cached(sequence)
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_arrival)
         return True
+
+    @staticmethod
+    def _count_cached(sequence: Sequence) -> None:
+        if sequence.cached is None:
+            sequence.cached = min(sequence.computed, len(sequence.request.prompt))
+            sequence.restored = min(sequence.restored, sequence.cached)
 
     def _starts_following(self, sequence: Sequence, names: list[bytes], hit: int) -> bool:
         """Wait for a running sequence that is about to compute more of the same prefix."""
@@ -161,10 +200,10 @@ class Scheduler:
             sequence.marks.add(pages * self.store.page_size)
 
     def _plan_prefills(self, plan: Plan) -> None:
-        queue = [sequence for sequence in self.running if sequence.to_prefill > 0]
+        queue = [seq for seq in self.running if seq.to_prefill > 0 and not seq.restoring]
         if not queue:
             return
-        budget = self.pace.budget(streaming=len(queue) < len(self.running))
+        budget = self.pace.budget(streaming=self.streaming)
         room = self.store.prefill_room()
         if next(self._prefill_steps) % _OLDEST_FIRST_EVERY:
             queue.sort(key=lambda sequence: sequence.to_prefill)

@@ -16,6 +16,10 @@ class Sequence:
         self.computed = 0  # tokens in the cache, or on their way there
         self.unread = 0  # tokens being sampled, which `tokens` doesn't have yet
         self.cached: int | None = None  # prompt tokens reused when it first ran
+        self.restored = 0  # those of them that came from the disk
+        self.on_disk: int | None = None  # how many pages the disk could supply, once looked up
+        self.restoring = False  # it is running, but first waits for those pages
+        self.misses = 0  # restores that failed
         self.leader: tuple[Sequence, int] | None = None  # who computes its prefix, and how far
 
     @property

@@ -1,11 +1,13 @@
 """The step: carry out the scheduler's plan on the model, and report the tokens."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from protocol.frames import MAX_TOP_LOGPROBS, Finish, Generate, Load, Output
 from worker.cache.store import Store
+from worker.engine.archive import Archive
 from worker.engine.pace import Pace
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Sequence
@@ -29,10 +31,13 @@ class Engine:
         store: Store,
         eos_ids: list[int],
         report: Callable[[list[Output]], None],
+        scratch_bytes: int,
+        archive: Archive | None = None,
     ) -> None:
-        self.scheduler = Scheduler(
-            store, Pace(runner.min_chunk, runner.max_chunk, runner.max_scores)
-        )
+        max_scores = scratch_bytes // runner.score_bytes if runner.score_bytes else sys.maxsize
+        pace = Pace(runner.min_chunk, runner.max_chunk, max_scores)
+        self.scheduler = Scheduler(store, pace, archive.reach if archive else None)
+        self._archive = archive
         self._runner = runner
         self._store = store
         self._eos_ids = frozenset(eos_ids)
@@ -67,6 +72,8 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
+            if self._archive and sequence.cached:
+                self._archive.touch(sequence.names, sequence.cached // self._store.page_size)
             self.scheduler.remove(sequence)
             del self._choosers[sequence]
 
@@ -77,7 +84,18 @@ class Engine:
     def close(self) -> None:
         self.cancel_all()
         self._settle()
+        if self._archive:
+            self._archive.flush()
         device.wait()
+
+    def save(self) -> bool:
+        """Move some pages towards the disk if it is time to. Says whether more are waiting."""
+        if self._archive is None:
+            return False
+        if self._archive.due(busy=self.busy):
+            self._settle()
+            self._archive.save()
+        return self._archive.behind
 
     def step(self) -> None:
         """Start one step, and report the one before it.
@@ -85,8 +103,10 @@ class Engine:
         A decode's graph is built while the previous one runs, but launched only after it: MLX
         copies a whole pool, rather than write in place, while unfinished work still reads it.
         """
+        if self._archive:
+            self._restore(self._archive)
         plan = self.scheduler.plan()
-        self._runner.reserve(self._store.pages.capacity, self._store.window_pages.capacity)
+        self._runner.reserve(*self._store.capacities)
         if plan.prefills:
             self._settle()
             self._prefill(plan.prefills)
@@ -105,6 +125,20 @@ class Engine:
         self._runner.launch(logits)
         choosers = [self._choosers.get(sequence) for sequence, _ in plan.decodes]
         self._in_flight = _InFlight(plan.decodes, sample(logits, choosers))
+
+    def _restore(self, archive: Archive) -> None:
+        restoring = [sequence for sequence in self.scheduler.running if sequence.restoring]
+        if not restoring:
+            return
+        self._settle()
+        deadline = time.perf_counter() + Pace.seconds(streaming=self.scheduler.streaming)
+        for sequence in restoring:
+            while sequence.restoring and time.perf_counter() < deadline:
+                assert sequence.lease
+                assert sequence.on_disk
+                whole = archive.restore(sequence.lease, sequence.names, sequence.on_disk)
+                self.scheduler.restored(sequence, missed=not whole)
+        self._report([])
 
     def _prefill(self, prefills: Work) -> None:
         began, work = time.perf_counter(), 0.0
@@ -128,6 +162,7 @@ class Engine:
             if sequence not in self._choosers:  # cancelled, or finished a step ago
                 continue
             output = Output(sequence.request.id, sequence.emitted, [], cached=sequence.cached or 0)
+            output.restored = sequence.restored
             if token is None:
                 output.finish, output.error = "error", _NOT_NUMBERS
             else:

@@ -5,8 +5,6 @@ import platform
 
 import mlx.core as mx
 
-_BUFFER_CACHE_BYTES = 512 << 20
-
 
 def on_gpu() -> bool:
     return bool(mx.default_device() == mx.gpu)
@@ -29,9 +27,15 @@ def memory_limit() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
 
 
-def limit_buffer_cache() -> None:
+def limit_buffer_cache(size: int) -> None:
     """By default each process keeps freed buffers up to nearly all of RAM."""
-    mx.set_cache_limit(_BUFFER_CACHE_BYTES)
+    mx.set_cache_limit(size)
+
+
+def wire(size: int) -> None:
+    """Ask macOS to keep this much resident. Set once: changing it under load has panicked Macs."""
+    if on_gpu() and mx.metal.is_available():
+        mx.set_wired_limit(min(size, memory_limit()))
 
 
 def memory() -> tuple[int, int]:

@@ -9,8 +9,6 @@ from worker.model import device
 from worker.model.load import Model
 from worker.model.span import Span
 
-_SCORE_BYTES = 512 << 20
-
 
 class Runner(ABC):
     footprint: Footprint
@@ -21,7 +19,7 @@ class Runner(ABC):
         # A CPU gains nothing from large chunks, and computes the half that the mask then hides.
         self.min_chunk, self.max_chunk = (64, 2048) if device.on_gpu() else (16, 64)
         # Unfused attention builds a float32 score for every head, query and key.
-        self.max_scores = 1 << 62 if fused else _SCORE_BYTES // (4 * model.heads)
+        self.score_bytes = 0 if fused else 4 * model.heads
 
     @abstractmethod
     def reserve(self, pages: int, window_pages: int) -> None:

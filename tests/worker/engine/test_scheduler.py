@@ -51,10 +51,10 @@ class IntegerRunner:
     vocab_size = VOCAB
     min_chunk = 4
     max_chunk = 2048
+    score_bytes = 1
 
-    def __init__(self, footprint, max_scores):
+    def __init__(self, footprint):
         self.footprint = footprint
-        self.max_scores = max_scores
         self.pools = ([], [])
         self.prefilled = 0
 
@@ -97,8 +97,8 @@ class Rig:
     def __init__(self, footprint, pool_tokens, max_scores=1 << 30, states=16):
         pool = pool_tokens * (footprint.full + footprint.sliding)
         self.store = Store(Geometry.fit(footprint, 4000, pool, states, PAGE))
-        self.runner = IntegerRunner(footprint, max_scores)
-        self.engine = Engine(self.runner, self.store, [EOS], self._take)
+        self.runner = IntegerRunner(footprint)
+        self.engine = Engine(self.runner, self.store, [EOS], self._take, max_scores)
         self.replies, self.cached, self.finished = defaultdict(list), {}, []
 
     def _take(self, outputs):
