@@ -30,6 +30,11 @@ class Model(Llama):
         return super().__call__(inputs, cache) * 10
 """
 
+# Wrong on any cache but mlx-lm's own.
+WRONG_ON_PAGES = WRONG_IN_A_BATCH.replace(
+    "isinstance(layer.offset, mx.array)", "not hasattr(layer, 'state')"
+).replace("layer.offset[0]", "0")
+
 # Notes every thread that makes a stream, evaluates or frees, from start to exit.
 WATCH_THREADS = """
 import os, threading
@@ -74,14 +79,22 @@ def test_quantised_bfloat16_passes_the_probe_and_the_verdict_is_remembered(tmp_p
         assert worker.ready.attention == BEST
 
 
-def test_a_model_that_disagrees_in_a_batch_serves_on_its_stock_cache(tmp_path, llama):
-    folder = custom_model(tmp_path, WRONG_IN_A_BATCH)
-    with Worker(folder, "--trust-remote-code") as worker:
-        assert worker.ready.attention == "stock"
+@pytest.mark.parametrize(
+    ("source", "path"),
+    [(WRONG_IN_A_BATCH, "portable"), (WRONG_ON_PAGES, "stock")],
+    ids=["batch", "pages"],
+)
+def test_a_model_that_disagrees_serves_one_row_at_a_time(tmp_path, llama, source, path):
+    with Worker(custom_model(tmp_path, source), "--trust-remote-code") as worker:
+        assert worker.ready.attention == path
         assert "off mlx-lm's" in worker.ready.passed_over["portable"]
         requests = [request(prompt(n)) for n in (3, 40)]
         for asked, reply in zip(requests, worker.generate(*requests), strict=True):
             assert reply.tokens == [token for token, _ in Reference(llama).steps(asked.prompt, 8)]
+
+
+def test_a_path_that_is_asked_for_and_disagrees_is_fatal(tmp_path):
+    folder = custom_model(tmp_path, WRONG_ON_PAGES)
     with Worker(folder, "--trust-remote-code", "--attention", "portable") as worker:
         assert not worker.ready.retryable
         assert "off mlx-lm's" in worker.ready.reason

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import ArraysCache, CacheList, KVCache, RotatingKVCache
+from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache, RotatingKVCache
 
 from worker.cache.geometry import Footprint
 from worker.model.load import Model
+
+SETTLING_TOKENS = 16  # a state may start small, as a list of the last few tokens does
 
 
 class Unsupported(Exception):
@@ -51,8 +53,13 @@ class Layout:
         self.windows: list[int | None] = []  # likewise
         self.states: list[Item] = []
         caches = model.stock_cache()
-        model.module(mx.array([[0, 0]]), cache=caches)  # never evaluated: shapes are enough
+        shapes = []
+        for count in (SETTLING_TOKENS, 1):  # never evaluated: shapes are enough
+            model.module(mx.array([[0] * count]), cache=caches)
+            shapes.append([array.shape for array in self.states_in(caches)])
         self.layers = [self._read(cache) for cache in caches]
+        if shapes[0] != shapes[1]:
+            raise Unsupported("the model's recurrent state grows with the context")
 
     def _read(self, cache: Any) -> Layer:
         kind = type(cache)
@@ -63,13 +70,18 @@ class Layout:
         if kind is ArraysCache:
             return StateLayer([self._add_state(array) for array in cache.cache])
         if kind is KVCache or (kind is RotatingKVCache and not cache.keep):
-            layer = KVLayer(len(self.items), None if kind is KVCache else cache.max_size)
-            if cache.keys is not None:  # else it borrows another layer's, or has no attention
-                for array in (cache.keys, cache.values):
-                    self.items.append(Item((array.shape[1], array.shape[3]), array.dtype))
-                    self.windows.append(layer.window)
-            return layer
+            return self._add_pages(cache, None if kind is KVCache else cache.max_size)
+        if kind is ChunkedKVCache:  # a window of a chunk's length always covers the current chunk
+            return self._add_pages(cache, cache.chunk_size)
         raise Unsupported(f"the model keeps a {kind.__name__}, which has no paged form")
+
+    def _add_pages(self, cache: Any, window: int | None) -> KVLayer:
+        layer = KVLayer(len(self.items), window)
+        if cache.keys is not None:  # else it borrows another layer's, or has no attention
+            for array in (cache.keys, cache.values):
+                self.items.append(Item((array.shape[1], array.shape[3]), array.dtype))
+                self.windows.append(window)
+        return layer
 
     def _add_state(self, array: mx.array | None) -> int | None:
         if array is None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from protocol.frames import Attention
 from worker.cache.geometry import PAGE_SIZE, pages_for
-from worker.model import device, states
+from worker.model import device, groups, numbering, states
 from worker.model.attention import attending
-from worker.model.layout import Layout
+from worker.model.layout import Layout, Unsupported
 from worker.model.load import Model
 from worker.model.pool import Pool
 from worker.model.runner import Runner
@@ -23,6 +23,8 @@ Arrays = list[mx.array]
 _BATCH_SIZES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _KERNEL_TABLE_WIDTH = 1024
 
+_FAR_TOKENS = 1 << 22  # past any length at which a model changes how it attends
+
 
 class PagedRunner(Runner):
     shares_pages = True
@@ -30,15 +32,17 @@ class PagedRunner(Runner):
     def __init__(
         self, model: Model, path: Attention, mask_rank: int = 4, page_size: int = PAGE_SIZE
     ) -> None:
+        """With a `mask_rank` of 0 there is no batch: rows share pages, but decode one by one."""
         self.layout = Layout(model)
         self.footprint = self.layout.footprint()
         self.pool = Pool(self.layout, page_size)
         self._module = model.module
+        self._weight_bytes = model.weight_bytes
         self._path = path
         self._mask_rank = mask_rank
         self._unevaluated: Arrays = []
         self._compiled = mx.compile(self._ragged)
-        self.gathers = self._gathers()
+        self.gathers = not mask_rank or self._rehearse()
         fused = all(item.shape[-1] <= 128 for item in self.layout.items)
         super().__init__(model, fused=fused and device.on_gpu() and not self.gathers)
 
@@ -48,12 +52,40 @@ class PagedRunner(Runner):
 
     def prefill(self, span: Span, tokens: list[int]) -> None:
         self._single(span, mx.array(tokens))
-        mx.eval(self.pool.arrays, self._unevaluated)
+        self._finish()
+
+    def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
+        passes = self._passes(spans)
+        if len(passes) == 1:
+            return self._pass(spans, tokens)
+        parts: Arrays = []
+        device.wait()
+        for rows in passes:
+            if parts:  # or the next pass would write to a pool still being read, and so copy it
+                self._finish(parts[-1])
+            parts.append(self._pass([spans[row] for row in rows], tokens[mx.array(rows)]))
+        return mx.concatenate(parts)[mx.array(np.argsort(np.concatenate(passes)))]
+
+    def _finish(self, *outputs: mx.array) -> None:
+        mx.eval(outputs, self.pool.arrays, self._unevaluated)
         self._unevaluated = []
         device.wait()
 
-    def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
-        if len(spans) == 1 and (self._path == "portable" or self.gathers):
+    def _batches(self, span: Span) -> bool:
+        return bool(self._mask_rank) and states.fits(span, self.layout.states)
+
+    def _passes(self, spans: list[Span]) -> list[list[int]]:
+        """The rows of each forward pass. Nearly always there is one."""
+        lengths = {row: span.end for row, span in enumerate(spans) if self._batches(span)}
+        alone = [[row] for row in range(len(spans)) if row not in lengths]
+        if not self.gathers:
+            return [*alone, list(lengths)] if lengths else alone
+        widest = max((item.nbytes for item in self.layout.items), default=0)
+        return alone + groups.by_length(lengths, self.footprint.full, widest, self._weight_bytes)
+
+    def _pass(self, spans: list[Span], tokens: mx.array) -> mx.array:
+        sliced = self._path == "portable" or self.gathers or not self._batches(spans[0])
+        if len(spans) == 1 and sliced:
             return self._single(spans[0], tokens)[:, -1]
         rows, width = len(spans), pages_for(max(span.end for span in spans), self.pool.page_size)
         step = partial(self._ragged, spans=spans if self._path == "portable" else None)
@@ -106,7 +138,6 @@ class PagedRunner(Runner):
         """A function of its arguments alone, so that it can be compiled."""
         view = Ragged(pool, self.pool.page_size, offsets, tables, 1, self._mask_rank, spans)
         logits, after = self._forward(view, tokens[:, None], before)
-        self.gathers = view.gathered
         return logits.squeeze(1), pool, after
 
     def _forward(
@@ -118,10 +149,18 @@ class PagedRunner(Runner):
             logits = cast(mx.array, self._module(tokens, cache=caches))
         return logits, list(Layout.states_in(caches))
 
-    def _gathers(self) -> bool:
-        """Build a step that is never run, to see whether the model reads its keys itself."""
-        spans = [Span.blank(), Span.blank()]
-        scratch = [item.zeros(self.pool.page_size) for item in self.layout.items]
-        before = states.stack(spans, self.layout.states, 2)
-        self._ragged(mx.array([0, 0]), *self._locate(spans, 2, 1), scratch, before, spans)
-        return self.gathers
+    def _rehearse(self) -> bool:
+        """Build a very long step that is never run. Says whether the model reads its keys itself.
+
+        The probe is short, and sparse attention starts only after thousands of tokens. Such a model
+        numbers its keys from the first, which padding would shift, so it can't be batched.
+        """
+        spans, size = [Span.blank(), Span.blank()], self.pool.page_size
+        scratch = [item.zeros(size) for item in self.layout.items]
+        tables = [mx.zeros((2, _FAR_TOKENS // size), mx.int32)] * 2
+        view = Ragged(scratch, size, mx.array([0, 0]), tables, 1, self._mask_rank, spans)
+        with numbering.watched() as counts:
+            self._forward(view, mx.array([[0], [0]]), [i.zeros(2) for i in self.layout.states])
+        if max(counts, default=0) >= _FAR_TOKENS // 1024:  # in blocks, perhaps
+            raise Unsupported("the model counts positions by its keys, which a batch would pad")
+        return view.gathered

@@ -68,6 +68,8 @@ def choose(
             runner = PagedRunner(model, path, verdict.mask_rank)
             if device.on_gpu():  # kernels compile at first use
                 _run(runner, trial, 1)
+            if verdict.unbatched:
+                passed_over[path] = f"in use, but one row at a time: {verdict.unbatched}"
             return Choice(path, runner, passed_over)
         passed_over[path] = verdict.fault
     reasons = "; ".join(f"{path}: {reason}" for path, reason in passed_over.items())
@@ -79,22 +81,33 @@ def _judge(
 ) -> Verdict:
     faults = []
     for mask_rank in _MASK_RANKS:
-        try:
-            runner = PagedRunner(model, path, mask_rank, trial.page_size)
-            found = _run(runner, trial, trial.steps)
-        except Unsupported as error:
-            return Verdict(str(error))
-        except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
-            # Raised while building a graph, so nothing has run.
-            faults.append(f"the model's code rejects it ({type(error).__name__}: {error})")
-            continue
-        dtypes = [found.dtype, *(item.dtype for item in runner.layout.items)]
-        tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in dtypes)
-        error_share = _disagreement(found, expected())
-        if error_share <= tolerance:
+        faults.append(_fault(model, path, mask_rank, trial, expected))
+        if not faults[-1]:
             return Verdict("", mask_rank)
-        faults.append(f"its logits are {error_share:.1%} off mlx-lm's, over {tolerance:.0%}")
+    # What fails only in a batch can still have pages, and so the prefix cache.
+    if path == "portable" and not _fault(model, path, 0, trial, expected):
+        return Verdict("", 0, unbatched=faults[0])
     return Verdict(faults[0])
+
+
+def _fault(
+    model: Model, path: Attention, mask_rank: int, trial: Trial, expected: Callable[[], mx.array]
+) -> str:
+    try:
+        runner = PagedRunner(model, path, mask_rank, trial.page_size)
+        found = _run(runner, trial, trial.steps)
+    except Unsupported as error:
+        return str(error)
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # Raised while building a graph, so nothing has run.
+        first_line = str(error).partition("\n")[0]
+        return f"the model's code rejects it ({type(error).__name__}: {first_line})"
+    dtypes = [found.dtype, *(item.dtype for item in runner.layout.items)]
+    tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in dtypes)
+    error_share = _disagreement(found, expected())
+    if error_share <= tolerance:
+        return ""
+    return f"its logits are {error_share:.1%} off mlx-lm's, over {tolerance:.0%}"
 
 
 def _disagreement(found: mx.array, expected: mx.array) -> float:

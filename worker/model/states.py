@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from worker.model.layout import Item
+from worker.model.layout import SETTLING_TOKENS, Item
 from worker.model.span import Span
 
 
@@ -17,12 +17,21 @@ class State:
     row: int = 0
 
 
+def fits(span: Span, items: list[Item]) -> bool:
+    """Whether its state can join a batch. Only the model knows how one starts, or at what size."""
+    state = span.lease.state
+    if not isinstance(state, State):
+        return not items
+    return span.start >= SETTLING_TOKENS or [array.shape[1:] for array in state.arrays] == [
+        item.shape for item in items
+    ]
+
+
 def stack(spans: list[Span], items: list[Item], rows: int) -> list[mx.array]:
     """The spans' states as arrays of `rows` rows. Rows beyond the spans hold anything."""
     if not items:
         return []
-    blank = State([item.zeros(1) for item in items]) if not all(s.start for s in spans) else None
-    states = [span.lease.state or blank for span in spans]
+    states = [span.lease.state for span in spans]
     runs = []
     for _, group in itertools.groupby(enumerate(states), _run_of):
         first, *others = (state for _, state in group)

@@ -1,8 +1,10 @@
 """The last rung: each sequence alone on mlx-lm's own cache, with no paging and no reuse."""
 
+from functools import cached_property
 from typing import Any, cast
 
 import mlx.core as mx
+from mlx_lm.models.cache import CacheList, RotatingKVCache
 
 from worker.cache.geometry import Footprint
 from worker.model import device
@@ -22,10 +24,16 @@ class StockRunner(Runner):
         super().__init__(model, fused=False)
         self._model = model
         self._touched: list[Any] = []
-        caches = model.stock_cache()
-        model.module(mx.array([[0, 0]]), cache=caches)  # never evaluated: shapes are enough
-        size = sum(array.nbytes for array in _arrays(caches))
-        self.footprint = Footprint(full=max(1, size // _SIZING_TOKENS))
+
+    @cached_property
+    def footprint(self) -> Footprint:  # type: ignore[override]
+        """What grows between two lengths is the cost of a token, and the rest of a sequence."""
+        caches, sizes = self._model.stock_cache(), []
+        for _ in range(2):  # never evaluated: shapes are enough
+            self._model.module(mx.array([[0] * _SIZING_TOKENS]), cache=caches)
+            sizes.append(_bytes(caches))
+        growth = sizes[1] - sizes[0]
+        return Footprint(full=max(1, growth // _SIZING_TOKENS), state=max(0, sizes[0] - growth))
 
     def reserve(self, pages: int, window_pages: int) -> None:
         pass
@@ -45,9 +53,22 @@ class StockRunner(Runner):
         self._touched = []
 
     def _forward(self, span: Span, tokens: mx.array) -> mx.array:
+        span.wants_snapshot = False  # nothing could start from a checkpoint
         if span.lease.state is None:
             span.lease.state = self._model.stock_cache()
         return cast(mx.array, self._model.module(tokens[None], cache=span.lease.state))
+
+
+def _bytes(cache: Any) -> int:
+    """A window counts as full from the start, as it stops growing there."""
+    if isinstance(cache, CacheList):
+        cache = cache.caches
+    if isinstance(cache, list | tuple):
+        return sum(map(_bytes, cache))
+    size = sum(array.nbytes for array in _arrays(cache))
+    if isinstance(cache, RotatingKVCache) and cache.keys is not None:
+        return int(size // cache.keys.shape[2] * cache.max_size)
+    return size
 
 
 def _arrays(cache: object) -> list[mx.array]:

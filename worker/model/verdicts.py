@@ -15,6 +15,7 @@ _FORMAT = 1
 class Verdict(msgspec.Struct):
     fault: str  # empty if the path works
     mask_rank: int = 4
+    unbatched: str = ""  # why its rows must decode one by one, if they must
 
 
 class _File(msgspec.Struct):

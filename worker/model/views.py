@@ -70,7 +70,22 @@ class LayerCache:
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
         self._view.write(self._layer, keys, values)
         self.offset = self._view.end
-        return self._view.fetch(self._layer)
+        self.keys, self.values = self._view.fetch(self._layer)
+        return self.keys, self.values
+
+    def keys_and_values(self) -> tuple[mx.array, mx.array]:
+        """For a later layer that shares them."""
+        return self.keys, self.values
+
+    @property
+    def start_position(self) -> int:
+        """Of the first key fetched, for attention in chunks."""
+        if not isinstance(self._view.offset, int):
+            raise TypeError("the rows of a batch have no one start position")
+        return _first_seen(self._view.offset, self._layer.window)
+
+    def maybe_trim_front(self) -> None:
+        """The scheduler frees the pages."""
 
 
 def _table(span: Span, sliding: bool) -> "np.ndarray[tuple[int], np.dtype[np.int32]]":
@@ -143,6 +158,7 @@ class Ragged(View):
         self.offset, self.end = offsets, offsets + count
         self._tables = tables  # of the full pool, then of the window pool
         self._positions = offsets[:, None] + mx.arange(count)
+        self._back = mx.arange(1 - tables[0].shape[1] * page_size, 1)  # from the newest key
         self._mask_rank = mask_rank
         self._extents = None if spans is None else _extents(spans, page_size)
         self._padded: dict[int | None, tuple[mx.array, mx.array]] = {}
@@ -166,10 +182,10 @@ class Ragged(View):
     def _padded_for(self, layer: KVLayer) -> tuple[mx.array, mx.array]:
         """The position and slot of each padded key. Padding has a negative position."""
         if layer.window not in self._padded:
-            length = self._tables[0].shape[1] * self.page_size
+            length = len(self._back)
             if layer.window:
                 length = min(length, layer.window + self._positions.shape[1] - 1)
-            positions = self._positions[:, -1:] + mx.arange(1 - length, 1)
+            positions = self._positions[:, -1:] + self._back[-length:]
             found = self._slots_at(mx.maximum(positions, 0), bool(layer.window))
             self._padded[layer.window] = positions, found
         return self._padded[layer.window]
