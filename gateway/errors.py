@@ -63,6 +63,12 @@ class TooLarge(RequestError):
     status, code = 413, "request_too_large"
 
 
+class Lethal(RequestError):
+    """The request kills its worker. Not a 5xx, which SDKs would retry."""
+
+    status, code = 422, "request_crashes_model"
+
+
 class QueueFull(RequestError):
     status, code = 429, "queue_full"
 

@@ -6,15 +6,18 @@ import ipaddress
 import logging
 import os
 import resource
+import signal
 import socket
-from pathlib import Path
 from types import FrameType
 
 import uvicorn
 
 from gateway.app import build_app
 from gateway.config import API_KEY_VARIABLE, Settings
+from gateway.connection import Connection
 from gateway.errors import StartupError
+from gateway.fleet.budget import machine_budget
+from gateway.fleet.catalog import Catalog
 from gateway.fleet.link import Link
 from gateway.fleet.router import Fleet
 
@@ -33,28 +36,35 @@ def run(settings: Settings) -> None:
     if settings.offline:
         os.environ["HF_HUB_OFFLINE"] = "1"
     _raise_file_limit()
-    with _listen(settings) as listener:
-        folders = {ref.name: ref.locate(download=not settings.offline) for ref in settings.models}
-        asyncio.run(_serve(settings, listener, folders))
+    # Until the server takes these signals over, there is nothing to drain.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt), _listen(settings) as listener:
+        catalog = Catalog(settings)
+        asyncio.run(_serve(settings, listener, catalog, settings.memory or machine_budget()))
 
 
-async def _serve(settings: Settings, listener: socket.socket, folders: dict[str, Path]) -> None:
+async def _serve(
+    settings: Settings, listener: socket.socket, catalog: Catalog, budget: int
+) -> None:
     host, port = listener.getsockname()[:2]
     with contextlib.closing(Link(port)) as link:
-        fleet = Fleet(link, settings)
+        fleet = Fleet(link, settings, catalog, budget)
+        server = _Server(fleet, settings)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, server.handle_exit)
         try:
-            for name, folder in folders.items():
-                fleet.start(name, folder)
+            await asyncio.sleep(0)  # the first workers start
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            await _Server(fleet, settings).serve([listener])
+            await server.serve([listener])
         finally:
-            await fleet.close()
+            await server.close_fleet()
 
 
 class _Server(uvicorn.Server):
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
         config = uvicorn.Config(
             build_app(fleet, settings),
+            http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -78,8 +88,15 @@ class _Server(uvicorn.Server):
             async with asyncio.timeout(DRAIN_SECONDS):
                 while self._fleet.generating and not self.force_exit:
                     await asyncio.sleep(0.05)
-        await self._fleet.close()
+        await self.close_fleet()
         await closing
+
+    async def close_fleet(self) -> None:
+        closing = asyncio.create_task(self._fleet.close())
+        while not closing.done():
+            await asyncio.wait([closing], timeout=0.1)
+            if self.force_exit:
+                self._fleet.kill()
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -1,62 +1,99 @@
 """What is served, and how it is doing: `/v1/models`, `/health` and `/status`."""
 
+import dataclasses
+import time
 from typing import Any
 
 from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from gateway.errors import Invalid, NoSuchModel
 from gateway.fleet.model import Model
 from gateway.fleet.router import Fleet
 from protocol.frames import Load
 
+_STARTED = int(time.time())
+
 
 async def health(http: Request) -> Response:
-    return JSONResponse({"status": "ok"})
+    if (name := http.query_params.get("model")) is None:
+        return JSONResponse({"status": "ok"})
+    try:
+        state = fleet_of(http).find(name).state
+    except (Invalid, NoSuchModel):  # their messages list the models, and this route needs no key
+        return JSONResponse({"status": "unknown"}, 404)
+    return JSONResponse({"status": state}, 200 if state == "ready" else 503)
 
 
 async def models(http: Request) -> Response:
-    listed = [_listing(model) for model in _fleet(http).models.values()]
+    fleet = fleet_of(http)
+    listed = [_listing(fleet, *each) for each in (await fleet.contexts()).items()]
     return JSONResponse({"object": "list", "data": listed})
 
 
 async def model(http: Request) -> Response:
-    return JSONResponse(_listing(_fleet(http).find(http.path_params["name"])))
+    fleet = fleet_of(http)
+    name = fleet.find(http.path_params["name"]).name
+    return JSONResponse(_listing(fleet, name, (await fleet.contexts()).get(name)))
 
 
 async def status(http: Request) -> Response:
-    fleet = _fleet(http)
-    workers = [_report(model) for model in fleet.models.values()]
-    return JSONResponse({"endpoint": fleet.endpoint, "workers": workers})
+    fleet = fleet_of(http)
+    known = fleet.models.values()
+    crashes = sorted((crash for each in known for crash in each.crashes), key=lambda c: c.time)
+    ledger = fleet.ledger
+    return JSONResponse(
+        {
+            "endpoint": fleet.endpoint,
+            "memory": {"budget_bytes": ledger.budget, "reserved_bytes": sum(ledger.held.values())},
+            "workers": [report(fleet, each) for each in known if each.state != "unloaded"],
+            "unloaded": [report(fleet, each) for each in known if each.state == "unloaded"],
+            "crashes": [dataclasses.asdict(crash) for crash in crashes],
+        }
+    )
 
 
-def _fleet(http: Request) -> Fleet:
+def fleet_of(http: Request) -> Fleet:
     fleet: Fleet = http.app.state.fleet
     return fleet
 
 
-def _listing(model: Model) -> dict[str, Any]:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "rootstock",
-        "context_length": model.context,
-        "max_model_len": model.context,  # vLLM's name, which some clients look for
-    }
-
-
-def _report(model: Model) -> dict[str, Any]:
+def report(fleet: Fleet, model: Model) -> dict[str, Any]:
     worker = model.worker
     ready = worker.ready if worker else None
     facts = ("attention", "passed_over", "context", "page_size", "pages_total")
     sizes = ("weight_bytes", "pool_bytes")
+    stepped_down = {
+        rung: {"cause": step.cause, "seconds_left": round(step.until - time.monotonic())}
+        for rung, step in model.ladder.avoided().items()
+    }
     return {
         "model": model.name,
         "pid": model.process.pid if model.process else worker and worker.hello.pid,
         "state": model.state,
         "error": model.failure,
         "revision": worker and worker.hello.revision,
+        "pinned": model.pinned,
+        "reserved_bytes": fleet.ledger.held.get(model, 0),
+        "admitted": model.admitted,
+        "loads": model.loads,
+        "restarts": model.restarts,
+        "resumed": model.backlog.resumed,
+        "stepped_down": stepped_down,
         **{name: getattr(ready, name) if ready else None for name in (*facts, *sizes)},
         **asdict(worker.load if worker else Load()),
+    }
+
+
+def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
+    model = fleet.models.get(name)
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "rootstock",
+        "state": model.state if model else "unloaded",
+        "context_length": context,
+        "max_model_len": context,  # vLLM's name, which some clients look for
     }

@@ -2,111 +2,184 @@
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
-from gateway.config import MAX_QUEUE
-from gateway.errors import QueueFull, Unavailable
+from gateway.errors import Unavailable
+from gateway.fleet.backlog import Backlog
+from gateway.fleet.ladder import Ladder
 from gateway.fleet.process import Process
 from gateway.fleet.worker import Worker
-from gateway.text.checkpoint import Checkpoint, read_checkpoint, trained_context
-from protocol.frames import Ready
+from gateway.text.checkpoint import Checkpoint
+from protocol.frames import Attention, Fatal, Ready, Step, ToGateway, Trying
 
 log = logging.getLogger(__name__)
 
-State = Literal["loading", "ready", "failed"]
+State = Literal["unloaded", "waiting", "loading", "ready", "unloading", "failed"]
 
 
 @dataclass(frozen=True)
 class Serving:
-    """All that a request needs of a model that is ready."""
+    """All that a request needs of a model, whichever worker serves it."""
 
-    worker: Worker
     ready: Ready
     checkpoint: Checkpoint
 
 
+@dataclass(frozen=True)
+class Crash:
+    time: float
+    model: str
+    pid: int
+    phase: Literal["load", "probe", "service"]
+    attention: Attention | None
+    cause: str
+
+
+class Caller(Protocol):
+    """A request, as its model sees it."""
+
+    def enter(self) -> None: ...
+
+    def abort(self, error: Unavailable) -> None: ...
+
+
 class Model:
-    def __init__(self, name: str, folder: Path, max_context: int | None = None) -> None:
+    def __init__(self, name: str, folder: Path, *, pinned: bool = False) -> None:
         self.name = name
         self.folder = folder
-        self.created = int(time.time())
+        self.pinned = pinned
+        self.backlog = Backlog()
+        self.ladder = Ladder()
         self.process: Process | None = None  # none for a worker started by hand
         self.worker: Worker | None = None
+        self.checkpoint: Checkpoint | None = None
+        self.expected_context: int | None = None
+        self.phase: State = "unloaded"  # as its supervisor sees it
         self.failure: str | None = None
-        self.admitted = 0
-        self._expected_context = min(
-            filter(None, [max_context, trained_context(folder)]), default=None
-        )
-        self._checkpoint: Checkpoint | None = None
+        self.retry_at = math.inf  # from when a request may have a failed model tried again
+
+        self.admitted = 0  # choices
+        self.outside: dict[Caller, None] = {}  # requests that wait for it to open, in order
+        self.inside: set[Caller] = set()  # those that it must finish before it unloads
+        self.preload = False  # load it though no request waits
+        self.evicting = False  # the ledger wants its memory
+        self.dismissed = False  # its owner does
+        self.used_at = time.monotonic()
+        self.turn_ends = math.inf  # until then, being busy keeps it loaded
+
+        self.loads = 0
+        self.restarts = 0
+        self.crashes: deque[Crash] = deque(maxlen=20)
         self._changed = asyncio.Event()
 
     @property
     def state(self) -> State:
         if self.failure is not None:
             return "failed"
-        return "ready" if self._serving() else "loading"
+        return "ready" if self.serving else self.phase
+
+    @property
+    def serving(self) -> Serving | None:
+        worker = self.worker
+        if worker and worker.ready and worker.lost is None and self.checkpoint:
+            return Serving(worker.ready, self.checkpoint)
+        return None
 
     @property
     def context(self) -> int | None:
-        """What the worker can hold; until it has said, what the checkpoint and the flags allow."""
+        """What the worker can hold; until it has said, what is planned for it."""
         if self.worker and self.worker.ready:
             return self.worker.ready.context
-        return self._expected_context
+        return self.expected_context
 
-    @contextmanager
-    def admit(self, choices: int) -> Iterator[None]:
-        """Hold places in the queue, from before the model is ready until the reply ends."""
-        if self.admitted + choices > MAX_QUEUE:
-            raise QueueFull(
-                f"{self.name} has {self.admitted} replies running or waiting, and takes at most "
-                f"{MAX_QUEUE}; try again shortly"
-            )
-        self.admitted += choices
-        try:
-            yield
-        finally:
-            self.admitted -= choices
+    @property
+    def wanted(self) -> bool:
+        return self.failure is None and (self.preload or bool(self.outside))
 
-    async def serving(self) -> Serving:
-        """Wait until the model is ready, or raise if it has failed."""
-        while self.failure is None:
-            if serving := self._serving():
-                return serving
-            self._changed.clear()
-            await self._changed.wait()
-        raise Unavailable(f"{self.name} can't be served: {self.failure}")
+    @property
+    def closing(self) -> bool:
+        return self.evicting or self.dismissed
 
-    async def read_checkpoint(self) -> None:
-        """Load the tokenizer, while the worker loads the weights."""
-        try:
-            self._checkpoint = await asyncio.to_thread(read_checkpoint, self.folder)
-        except Exception as error:  # broken files raise all kinds, down to bare Exception
-            cause = str(error).strip().partition("\n")[0]
-            self.fail(f"its tokenizer can't be loaded from {self.folder}: {cause}")
+    @property
+    def idle_seconds(self) -> float:
+        """Requests that wait for a load count as use; those held back by `closing` don't."""
+        if self.inside or (self.outside and not self.closing):
+            return 0.0
+        return time.monotonic() - self.used_at
+
+    def changed(self) -> None:
+        """Call after any change that someone may be waiting for."""
+        if self.outside and self.serving and not self.closing:
+            entering, self.outside = self.outside, {}
+            self.inside.update(entering)
+            for caller in entering:
+                caller.enter()
         self._changed.set()
 
-    def worker_changed(self) -> None:
-        self._changed.set()
+    async def until(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Wait for `condition`, or for that long, and say whether it holds."""
+        try:
+            async with asyncio.timeout(seconds):
+                while not condition():
+                    self._changed.clear()
+                    await self._changed.wait()
+        except TimeoutError:
+            return False
+        return True
 
-    def fail(self, reason: str) -> None:
+    def hear(self, frame: ToGateway) -> None:
+        """Take a frame from the present worker."""
+        worker = self.worker
+        if worker is None or worker.lost is not None:
+            return
+        match frame:
+            case Step():
+                worker.load, worker.silence = frame.load, 0
+                self.backlog.take(frame.outputs)
+            case Trying():
+                worker.trying = frame.attention
+            case Ready() if worker.ready is None:
+                worker.ready = frame
+                log.info(
+                    "%s is ready: context %d, %s attention",
+                    self.name,
+                    frame.context,
+                    frame.attention,
+                )
+                self.backlog.attach(worker)
+                self.changed()
+            case Fatal():
+                worker.retryable = frame.retryable
+                self.lose_worker(frame.reason)
+
+    def lose_worker(self, reason: str) -> None:
+        if self.worker and self.worker.lost is None:
+            self.worker.lost = reason
+            self.backlog.detach()
+            self.changed()
+
+    def fail(self, reason: str, *, retry_after: float = math.inf) -> None:
         if self.failure is None:
             log.error("%s is out of service: %s", self.name, reason)
             self.withdraw(reason)
+            self.retry_at = time.monotonic() + retry_after
 
     def withdraw(self, reason: str) -> None:
         """End its requests, and refuse later ones."""
-        self.failure = reason
-        if self.worker:
-            self.worker.lose(reason)
-        self._changed.set()
+        self.failure, self.retry_at, self.preload = reason, math.inf, False
+        self.turn_away(reason)
+        self.lose_worker(reason)
 
-    def _serving(self) -> Serving | None:
-        worker = self.worker
-        if worker and worker.ready and worker.lost is None and self._checkpoint:
-            return Serving(worker, worker.ready, self._checkpoint)
-        return None
+    def turn_away(self, reason: str) -> None:
+        for caller in [*self.outside, *self.inside]:
+            caller.abort(self.unavailable(reason))
+        self.changed()
+
+    def unavailable(self, reason: str) -> Unavailable:
+        return Unavailable(f"{self.name} can't be served: {reason}")

@@ -6,32 +6,22 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from gateway.config import API_KEY_VARIABLE, Settings
+from gateway.config import API_KEY_VARIABLE
 
-_GRACE_SECONDS = 3
+_STACKS_SECONDS = 0.1
 
 
 class Process:
-    def __init__(self, name: str, folder: Path, endpoint: str, settings: Settings) -> None:
+    def __init__(self, flags: list[str]) -> None:
         # The worker exits when this pipe closes, so it can't outlive even a killed gateway.
         theirs, self._lifeline = os.pipe()
-        options = {
-            "model": f"{name}={folder}",
-            "connect": endpoint,
-            "kv-memory": settings.kv_memory,
-            "max-context": settings.max_context,
-            "attention": settings.attention,
-            "lifeline": theirs,
-        }
-        flags = [f"--{flag}={value}" for flag, value in options.items() if value is not None]
         # Ctrl-C goes to the whole process group. The child inherits this mask and so never sees
         # it, which lets the gateway drain first.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "worker", *flags],
+                [sys.executable, "-P", "-m", "worker", *flags, f"--lifeline={theirs}"],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs],
                 env={key: value for key, value in os.environ.items() if key != API_KEY_VARIABLE},
@@ -44,20 +34,29 @@ class Process:
             os.close(theirs)
         self.pid = self._child.pid
         waiter = ThreadPoolExecutor(1)  # its own, so as not to hold a thread that tokenises
-        self._exit = asyncio.wrap_future(waiter.submit(self._child.wait))
-        self._exit.add_done_callback(lambda _: os.close(self._lifeline))
+        self.exit = asyncio.wrap_future(waiter.submit(self._child.wait))
+        self.exit.add_done_callback(lambda _: os.close(self._lifeline))
         waiter.shutdown(wait=False)
 
-    async def wait(self) -> str:
-        """Wait for the exit, and say how it came."""
-        status = await asyncio.shield(self._exit)
-        if status < 0:
-            return f"the worker was ended by signal {-status} ({signal.strsignal(-status)})"
-        return f"the worker exited with status {status}"
+    def cause_of_death(self) -> str:
+        status = self.exit.result()
+        if status >= 0:
+            return f"the worker exited with status {status}"
+        hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+        return f"the worker was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
-    async def stop(self) -> None:
+    async def log_stacks(self) -> None:
+        self._child.send_signal(signal.SIGUSR1)
+        self._child.send_signal(signal.SIGCONT)
+        await asyncio.wait([self.exit], timeout=_STACKS_SECONDS)
+
+    async def stop(self, grace: float) -> None:
         """Ask first: on macOS a killed process can leave its memory wired."""
         self._child.terminate()
-        await asyncio.wait([self._exit], timeout=_GRACE_SECONDS)
+        self._child.send_signal(signal.SIGCONT)  # a stopped process handles no signal
+        await asyncio.wait([self.exit], timeout=grace)
+        self.kill()
+        await asyncio.wait([self.exit])
+
+    def kill(self) -> None:
         self._child.kill()
-        await self.wait()

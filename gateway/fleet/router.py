@@ -3,59 +3,133 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from functools import partial
 from pathlib import Path
 
 from gateway.config import Settings
-from gateway.errors import Invalid, NoSuchModel, quote
+from gateway.errors import Invalid, NoSuchModel, Unavailable, quote
+from gateway.fleet.budget import Reservation, TooBig, reserve
+from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.claim import Claim
+from gateway.fleet.ledger import Ledger
 from gateway.fleet.link import Link
 from gateway.fleet.model import Model
-from gateway.fleet.process import Process
-from gateway.fleet.supervisor import supervise, watch
+from gateway.fleet.supervisor import Supervisor, watch
 from gateway.fleet.worker import Worker
 from protocol import frames
 
 log = logging.getLogger(__name__)
 
+_SHUTTING_DOWN = "the gateway is shutting down"
+
 
 class Fleet:
-    def __init__(self, link: Link, settings: Settings) -> None:
+    def __init__(self, link: Link, settings: Settings, catalog: Catalog, budget: int) -> None:
         self.endpoint = link.endpoint
-        self.models: dict[str, Model] = {}
+        self.ledger = Ledger(budget)
         self._link = link
         self._settings = settings
+        self._catalog = catalog
+        self._supervisors: dict[str, Supervisor] = {}  # made at a model's first use
+        self._by_hand: dict[str, Model] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._run(self._listen())
+        self._closed = False
+        self._listening = asyncio.create_task(self._listen())
+        self._at_start = [entry for entry in catalog.entries() if entry.at_start]
+        for entry in sorted(self._at_start, key=lambda entry: not entry.settings.pinned):
+            self._supervise(entry).preload = True
+
+    @property
+    def models(self) -> dict[str, Model]:
+        """Those that have been asked for. `contexts` has all that can be."""
+        return {name: each.model for name, each in self._supervisors.items()} | self._by_hand
 
     @property
     def generating(self) -> bool:
-        return any(model.worker and model.worker.busy for model in self.models.values())
-
-    def start(self, name: str, folder: Path) -> None:
-        model = self.models[name] = Model(name, folder, self._settings.max_context)
-        self._run(supervise(model, partial(Process, name, folder, self.endpoint, self._settings)))
+        return any(model.inside for model in self.models.values())
 
     def find(self, name: str | None) -> Model:
-        """The model of that name. Where only one is served, it need not be named."""
-        if name and name in self.models:
-            return self.models[name]
-        if not name and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        served = ", ".join(self.models) or "none"
-        if not name:
-            raise Invalid(f"`model` is missing; the models served are: {served}", param="model")
-        raise NoSuchModel(
-            f"there is no model {quote(name)}; the models served are: {served}", param="model"
-        )
+        """The model of that name or alias. Where only one is named, it need not be."""
+        if self._closed:
+            raise Unavailable(_SHUTTING_DOWN)
+        name = name or self._only_name()
+        if model := self.models.get(name):
+            return model
+        if entry := self._catalog.find(name):
+            return self.models.get(entry.name) or self._supervise(entry)
+        raise NoSuchModel(f"there is no model {quote(name)}; {self._served()}", param="model")
+
+    async def contexts(self) -> dict[str, int | None]:
+        """Every name that is served, and the context that it has or would have."""
+        planned = await asyncio.to_thread(self._planned_contexts)
+        running = {name: model.context for name, model in self.models.items() if model.worker}
+        return planned | running
+
+    async def load(self, model: Model) -> None:
+        """Wait until the model is ready. One that has failed is tried afresh."""
+        if model.failure is not None and model.name not in self._by_hand:
+            await model.until(lambda: model.phase == "unloaded" or model.failure is None)
+            if not self._closed:
+                model.failure = None
+        with Claim(model, 0) as claim:
+            await claim.serving()
+
+    async def unload(self, model: Model) -> None:
+        """Let its replies finish, and wait for its worker's exit."""
+        if model.name in self._by_hand:
+            raise Invalid(f"{model.name}'s worker was started by hand; stop it by hand")
+        model.preload = False
+        model.dismissed = model in self.ledger.held
+        model.changed()
+        await model.until(lambda: not model.dismissed)
 
     async def close(self) -> None:
         """End every request with an error, and stop the gateway's own workers."""
+        self._closed = True
+        self._listening.cancel()
+        for supervisor in self._supervisors.values():
+            supervisor.retire(_SHUTTING_DOWN)
+        for model in self._by_hand.values():
+            model.withdraw(_SHUTTING_DOWN)
+        await asyncio.wait([self._listening, *self._tasks])
+
+    def kill(self) -> None:
+        """Cut short the wait in `close`."""
         for model in self.models.values():
-            model.withdraw("the gateway is shutting down")
-        tasks = list(self._tasks)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+            if model.process:
+                model.process.kill()
+
+    def _supervise(self, entry: Entry) -> Model:
+        supervisor = Supervisor(entry, self._size, self.ledger, self._settings, self.endpoint)
+        self._supervisors[entry.name] = supervisor
+        self._run(supervisor.run())
+        return supervisor.model
+
+    def _size(self, entry: Entry) -> Reservation:
+        """Independent of what is loaded now, so that the advertised context holds."""
+        return reserve(entry, self.ledger.budget, self._at_start)
+
+    def _planned_contexts(self) -> dict[str, int | None]:
+        contexts: dict[str, int | None] = {}
+        for entry in self._catalog.entries():
+            try:
+                contexts[entry.name] = self._size(entry).context
+            except (TooBig, OSError):
+                contexts[entry.name] = None
+        return contexts
+
+    def _names(self) -> list[str]:
+        names = [*(entry.name for entry in self._catalog.entries()), *self._by_hand]
+        return [*dict.fromkeys(names)]
+
+    def _only_name(self) -> str:
+        names = [*(ref.name for ref in self._settings.models), *self._by_hand]
+        names = names or [ref.name for ref in self._settings.listed] or self._names()
+        if len(names) != 1:
+            raise Invalid(f"`model` is missing; {self._served()}", param="model")
+        return names[0]
+
+    def _served(self) -> str:
+        return f"the models served are: {', '.join(self._names()) or 'none'}"
 
     def _run(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
@@ -73,49 +147,38 @@ class Fleet:
 
     def _dispatch(self, identity: bytes, frame: frames.ToGateway) -> None:
         for model in self.models.values():
-            if (worker := model.worker) and worker.identity == identity:
-                break
+            if model.worker and model.worker.identity == identity:
+                model.hear(frame)
+                return
+        if isinstance(frame, frames.Hello):
+            self._register(Worker(self._link, identity, frame))
         else:
-            if isinstance(frame, frames.Hello):
-                self._register(Worker(self._link, identity, frame))
-            else:
-                self._link.send(identity, frames.Introduce())
-            return
-        match frame:
-            case frames.Step():
-                worker.step(frame)
-            case frames.Trying():
-                worker.trying = frame.attention
-            case frames.Ready() if worker.ready is None:
-                worker.ready = frame
-                model.worker_changed()
-                log.info(
-                    "%s is ready: context %d, %s attention",
-                    model.name,
-                    frame.context,
-                    frame.attention,
-                )
-            case frames.Fatal():
-                worker.lose(frame.reason)
+            self._link.send(identity, frames.Introduce())
 
     def _register(self, worker: Worker) -> None:
         name = worker.hello.model
         model = self.models.get(name)
         if model and model.process and model.process.pid == worker.hello.pid:
             model.worker = worker
-        elif model and (model.process or (model.worker and model.worker.connected())):
+        elif model and self._has_worker(model):
             self._refuse(worker.identity, f"{name!r} has a worker; rename this one with NAME=MODEL")
-        else:
+        elif worker.connected():  # or it is a late word from one of our own
             log.info("a worker started by hand (pid %d) offers %r", worker.hello.pid, name)
-            model = self.models[name] = Model(name, Path(worker.hello.folder))
-            model.worker = worker
+            model = self._by_hand[name] = Model(name, Path(worker.hello.folder))
+            model.worker, model.phase = worker, "loading"
             self._run(self._host(model, worker))
 
+    def _has_worker(self, model: Model) -> bool:
+        if model.name in self._by_hand:
+            return model.worker is not None and model.worker.connected()
+        return model.phase != "unloaded"
+
     async def _host(self, model: Model, worker: Worker) -> None:
-        await watch(model, worker)
-        self._link.send(worker.identity, frames.Refuse(model.failure or ""))  # if it is still there
-        if self.models.get(model.name) is model:
-            del self.models[model.name]
+        await watch(model, self._settings)
+        if not self._closed:  # it will join the next gateway
+            worker.send(frames.Refuse(model.failure or ""))
+        if self._by_hand.get(model.name) is model:
+            del self._by_hand[model.name]
 
     def _refuse(self, identity: bytes, reason: str) -> None:
         log.warning("refused a worker: %s", reason)

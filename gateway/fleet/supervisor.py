@@ -1,47 +1,218 @@
-"""What happens when a worker goes: the gateway's own are replaced, and others are let go."""
+"""A model's life: wait to be wanted, take memory, keep a worker running, and give it back."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from gateway.fleet.model import Model
+from gateway.config import Settings
+from gateway.fleet.budget import Reservation, TooBig, worker_flags
+from gateway.fleet.catalog import Entry
+from gateway.fleet.ledger import Ledger
+from gateway.fleet.model import Crash, Model
 from gateway.fleet.process import Process
-from gateway.fleet.worker import Worker
+from gateway.fleet.recovery import HOPELESS_RETRY_SECONDS, RETRY_SECONDS, Recovery
+from gateway.text.checkpoint import read_checkpoint
 from protocol.frames import HEARTBEAT_SECONDS
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 0.1  # a `Fatal` frame can arrive just after the exit that it explains
+# Deadlines are counted in ticks, never read off a clock, so that system sleep or a stall of the
+# gateway itself kills nobody.
+_TICK_SECONDS = 0.25
+_LAST_WORDS_SECONDS = 0.05  # a `Fatal` frame can arrive just after the exit that it explains
+_CLEAN_GRACE_SECONDS = 30
+_HUNG_GRACE_SECONDS = 2
+_SETTLED_SECONDS = 60  # a worker that has lived this long was not in a loop of crashes
+_TURN_SECONDS = 5  # at least; and several times what the load took
+_TURN_LOADS = 3
 
 
-async def supervise(model: Model, spawn: Callable[[], Process]) -> None:
-    """Keep a worker running for `model` until cancelled, or until one fails to load."""
-    try:
-        model.process = spawn()  # first, so that weights and tokenizer load side by side
-        await model.read_checkpoint()
-        while model.failure is None:
-            reason = await model.process.wait()
-            await asyncio.sleep(_LAST_WORDS_SECONDS)
-            worker, model.worker = model.worker, None
-            if worker:
-                worker.lose(reason)
-                reason = worker.lost or reason
+class Supervisor:
+    def __init__(
+        self,
+        entry: Entry,
+        size: Callable[[Entry], Reservation],
+        ledger: Ledger,
+        settings: Settings,
+        endpoint: str,
+    ) -> None:
+        self.model = Model(entry.name, entry.folder, pinned=entry.settings.pinned)
+        self._entry = entry
+        self._size = size
+        self._flags = [f"--model={entry.name}={entry.folder}", f"--connect={endpoint}"]
+        self._ledger = ledger
+        self._settings = settings
+        self._reading: asyncio.Task[None] | None = None
+        self._retiring = False
+
+    async def run(self) -> None:
+        """Until `retire` is called."""
+        model = self.model
+        while not self._retiring:
+            try:
+                if model.wanted:
+                    await self._reside()
+            except TooBig as error:
+                model.fail(str(error), retry_after=HOPELESS_RETRY_SECONDS)
+            except Exception as error:  # whatever it was, its requests must not wait for ever
+                if not isinstance(error, OSError):
+                    log.exception("the supervisor of %s failed", model.name)
+                model.fail(f"its worker can't be started: {error}", retry_after=RETRY_SECONDS)
+            self._ledger.release(model)
+            model.phase, model.dismissed, model.turn_ends = "unloaded", False, math.inf
+            if model.failure is not None:
+                model.checkpoint = None  # its files may be mended before the next try
+            model.changed()
+            await model.until(lambda: model.wanted or self._retiring)
+
+    def retire(self, reason: str) -> None:
+        self._retiring = True
+        self.model.withdraw(reason)
+
+    async def _reside(self) -> None:
+        model = self.model
+        model.phase = "waiting"
+        reservation = self._size(self._entry)
+        model.expected_context = reservation.context
+        if model.outside:  # so that prompts can be checked while they wait
+            self._read()
+        if not await self._ledger.acquire(model, reservation.total):
+            return
+        model.loads += 1
+        model.used_at = time.monotonic()
+        self._read()
+        recovery = Recovery(model, forced=self._entry.settings.attention is not None)
+        flags = [*self._flags, *worker_flags(self._entry, reservation)]
+        while await self._run_worker(flags, recovery):
+            await model.until(self._due_to_leave, recovery.delay)
+            if self._due_to_leave():
+                break
+            model.restarts += 1
+        model.preload = False
+
+    def _read(self) -> None:
+        if self.model.checkpoint is None and (self._reading is None or self._reading.done()):
+            self._reading = asyncio.create_task(
+                read_tokenizer(self.model, self._entry.settings.sampling)
+            )
+
+    async def _run_worker(self, flags: list[str], recovery: Recovery) -> bool:
+        """One worker, from its spawn to its exit. True if another should follow."""
+        model = self.model
+        avoided = [*model.ladder.avoided()]
+        model.phase = "loading"
+        process = model.process = Process([*flags, *(f"--avoid={rung}" for rung in avoided)])
+        process.exit.add_done_callback(lambda _: model.changed())
+        grace = _CLEAN_GRACE_SECONDS
+        try:
+            began = time.monotonic()
+            stall = await self._watch(process, len(avoided))
+            worker = model.worker
+            if not stall and not self._broken(process):
+                leaving = self._due_to_leave()
+                log.info("%s %s", "unloading" if leaving else "reloading", model.name)
+                model.phase = "unloading" if leaving else "loading"
+                model.lose_worker("it was unloaded")
+                return not leaving
+            grace = _HUNG_GRACE_SECONDS
+            if process.exit.done():
+                await asyncio.sleep(_LAST_WORDS_SECONDS)
+                worker = model.worker
+            cause = (worker and worker.lost) or stall or process.cause_of_death()
+            model.lose_worker(cause)
+            log.warning("%s lost its worker (pid %d): %s", model.name, process.pid, cause)
+            if stall:
+                await process.log_stacks()
+            crash = Crash(time.time(), model.name, process.pid, "load", None, cause)
             if worker and worker.ready:
-                log.warning("restarting %s: %s", model.name, reason)
-                model.process = spawn()
+                crash = replace(crash, phase="service", attention=worker.ready.attention)
+                settled = time.monotonic() - began > _SETTLED_SECONDS and not stall
+                recovery.died(crash, progressed=model.backlog.progressed or settled)
             else:
-                model.fail(reason)
-    except OSError as error:
-        model.fail(f"its worker can't be started: {error}")
-    finally:
-        if model.process:
-            await model.process.stop()
-        model.process = model.worker = None
+                if worker and worker.trying:
+                    crash = replace(crash, phase="probe", attention=worker.trying)
+                retryable = not worker or worker.retryable
+                recovery.load_failed(crash, retryable=retryable, stalled=bool(stall))
+            model.crashes.append(crash)
+            return True
+        finally:
+            await process.stop(grace)
+            model.process = model.worker = None
+
+    async def _watch(self, process: Process, avoided: int) -> str | None:
+        """Wait until the worker is broken or should go. If it has stalled, say how."""
+        model, began = self.model, time.monotonic()
+
+        def over() -> bool:
+            return self._broken(process) or self._due_to_leave()
+
+        timeout, waited = self._settings.load_timeout, 0.0
+        while not await model.until(lambda: over() or model.serving, _TICK_SECONDS):
+            waited += _TICK_SECONDS
+            if waited >= timeout:
+                return f"loading took over {timeout:g} s; if it is only slow, raise --load-timeout"
+        if model.serving and model.turn_ends == math.inf:
+            now = model.used_at = time.monotonic()
+            model.turn_ends = now + max(_TURN_SECONDS, _TURN_LOADS * (now - began))
+            model.preload = False
+        while not await model.until(over, _TICK_SECONDS):
+            if stall := _count_silence(model, self._settings):
+                return stall
+            if model.idle_seconds > _SETTLED_SECONDS and len(model.ladder.avoided()) < avoided:
+                break  # a step down is forgotten, and nobody would notice a restart
+        return None
+
+    def _broken(self, process: Process) -> bool:
+        model = self.model
+        lost = model.worker is not None and model.worker.lost is not None
+        return model.failure is None and (lost or process.exit.done())
+
+    def _due_to_leave(self) -> bool:
+        model = self.model
+        if model.failure is not None:
+            return True
+        if model.closing:
+            return not model.inside
+        timeout = self._entry.settings.idle_timeout
+        if model.pinned or not timeout or model.turn_ends == math.inf:
+            return False
+        return model.idle_seconds >= timeout
 
 
-async def watch(model: Model, worker: Worker) -> None:
-    """Follow a worker that was started by hand, until it goes."""
-    await model.read_checkpoint()
-    while worker.lost is None and worker.connected():
-        await asyncio.sleep(HEARTBEAT_SECONDS)
-    model.fail(worker.lost or "its worker, which was started by hand, has gone")
+async def watch(model: Model, settings: Settings) -> None:
+    """Follow a worker that was started by hand, until it goes. Only its owner can replace it."""
+    worker, reason = model.worker, None
+    assert worker
+    await read_tokenizer(model, {})
+    while not reason and not await model.until(lambda: worker.lost, _TICK_SECONDS):
+        if not worker.connected():
+            reason = "its worker, which was started by hand, has gone"
+        elif worker.ready:
+            reason = _count_silence(model, settings)
+    model.fail(reason or worker.lost or "")
+
+
+async def read_tokenizer(model: Model, sampling: Mapping[str, float]) -> None:
+    try:
+        checkpoint = await asyncio.to_thread(read_checkpoint, model.folder)
+    except Exception as error:  # broken files raise all kinds, down to bare Exception
+        cause = str(error).strip().partition("\n")[0]
+        reason = f"its tokenizer can't be loaded from {model.folder}: {cause}"
+        model.fail(reason, retry_after=HOPELESS_RETRY_SECONDS)
+        return
+    defaults = checkpoint.generation_config | dict(sampling)
+    if "temperature" in sampling:
+        defaults.pop("do_sample", None)  # which would override it
+    model.checkpoint = replace(checkpoint, generation_config=defaults)
+    model.changed()
+
+
+def _count_silence(model: Model, settings: Settings) -> str | None:
+    if model.worker:
+        model.worker.silence += _TICK_SECONDS
+        if model.worker.silence > max(settings.hang_timeout, 2 * HEARTBEAT_SECONDS):
+            return f"the worker made no progress for {settings.hang_timeout:g} s"
+    return None

@@ -9,15 +9,15 @@ from gateway.generation.request import Request
 from gateway.text.detokenize import Detokenizer
 from gateway.text.prompt import Conversation
 from gateway.text.stops import Stops
-from protocol.frames import Generate, Logprobs, Output
+from protocol.frames import Logprobs, Output
 
 
 class Choice:
     """Knows nothing of which worker speaks, so another can take over at any token."""
 
-    def __init__(self, index: int, frame: Generate, request: Request, serving: Serving) -> None:
+    def __init__(self, index: int, request: Request, serving: Serving) -> None:
         self.index = index
-        self.frame = frame  # `emitted` is kept up to date: to resume, send it again
+        self.tokens = 0
         self.cached = 0
         self.finished = False
         self._tokenizer = serving.checkpoint.tokenizer
@@ -32,18 +32,17 @@ class Choice:
         self._logprobs: deque[TokenLogprobs] = deque()  # each waits for its token's text
 
     def advance(self, output: Output) -> list[Event]:
-        emitted = self.frame.emitted
         if output.finish == "error":
             raise RequestError(f"the model failed on this request: {output.error}")
-        if output.start != len(emitted):
-            raise RequestError(f"the worker sent token {output.start}; expected {len(emitted)}")
-        if not emitted:
+        if output.start != self.tokens:
+            raise RequestError(f"the worker sent token {output.start}; expected {self.tokens}")
+        if not self.tokens:
             self.cached = output.cached
 
         text = ""
         eos_at = len(output.tokens) - 1 if output.finish == "stop" else None
         for position, token in enumerate(output.tokens):
-            emitted.append(token)
+            self.tokens += 1
             if position == eos_at:
                 break
             if output.logprobs:

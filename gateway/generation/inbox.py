@@ -3,31 +3,39 @@
 import asyncio
 from collections import deque
 
-from gateway.fleet.worker import Lost
+from gateway.errors import RequestError
+from gateway.fleet.claim import Claim
 from protocol.frames import Output
 
 QUIET_SECONDS = 5
 _BATCH = 256  # so that working off a backlog doesn't hold up other streams
+_CAPACITY = 2048  # with this many unread, the work stops until the client has caught up
+
+Item = tuple[int, Output | RequestError]  # after the index of its choice
 
 
 class Inbox:
-    def __init__(self) -> None:
-        self._items: deque[Output | Lost] = deque()
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._items: deque[Item] = deque()
         self._woken = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         # One slow timer, because a timeout around each wait would cost one for every token.
         self._timer = self._loop.call_later(QUIET_SECONDS, self._tick)
 
-    def put(self, item: Output | Lost) -> None:
-        self._items.append(item)
+    def put(self, choice: int, news: Output | RequestError) -> None:
+        self._items.append((choice, news))
         self._woken.set()
+        if len(self._items) >= _CAPACITY:
+            self._claim.pause()
 
-    async def take(self) -> list[Output | Lost]:
+    async def take(self) -> list[Item]:
         """What has arrived. While nothing does, this returns empty every `QUIET_SECONDS`."""
         if self._items:
             await asyncio.sleep(0)
         else:
             self._woken.clear()
+            self._claim.resume()
             await self._woken.wait()
         return [self._items.popleft() for _ in range(min(len(self._items), _BATCH))]
 

@@ -1,17 +1,22 @@
-"""Runs a request on a worker."""
+"""Runs a request on its model. Workers may come and go meanwhile; the claim hides that."""
 
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from contextlib import closing
+from functools import partial
 
-from gateway.errors import Unavailable
+from gateway.errors import RequestError
+from gateway.fleet.claim import Claim
 from gateway.fleet.router import Fleet
-from gateway.fleet.worker import Lost
 from gateway.generation.choice import Choice
 from gateway.generation.events import Event, Started, Usage, Waiting
 from gateway.generation.inbox import QUIET_SECONDS, Inbox
 from gateway.generation.prepare import prepare
 from gateway.generation.request import Request
+from protocol.frames import Generate
+
+_STATUS_SECONDS = 10  # of waiting for a load, before a stream gives up its chance of a status
 
 
 async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event], None]:
@@ -20,41 +25,46 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
     Nothing comes until there is news or a long wait, so an early failure can still be a status.
     """
     model = fleet.find(request.model)
-    with model.admit(request.choices):
-        serving = await model.serving()
-        frames = await asyncio.to_thread(prepare, request, serving)
-        choices = [Choice(index, frame, request, serving) for index, frame in enumerate(frames)]
-        firsts = choices[:: request.n]  # a prompt counts once, however many choices it has
-        prompt_tokens = sum(len(choice.frame.prompt) for choice in firsts)
+    with Claim(model, request.choices) as claim, closing(Inbox(claim)) as inbox:
+        started, spoke = False, time.monotonic()
+        if (serving := await claim.serving(QUIET_SECONDS / 2)) is None:
+            # A bad prompt need not wait for the weights, nor for another model to make room.
+            frames = await asyncio.to_thread(prepare, request, await claim.forecast())
+            patience = spoke + _STATUS_SECONDS - time.monotonic()
+            while (serving := await claim.serving(patience)) is None:
+                begun = Started(model.name, _prompt_tokens(request, frames))
+                yield [Waiting()] if started else [begun, Waiting()]
+                started, spoke, patience = True, time.monotonic(), QUIET_SECONDS
 
-        opening: list[Event] = [Started(model.name, prompt_tokens)]
-        running = {choice.frame.id: choice for choice in choices}
-        worker, inbox, spoke = serving.worker, Inbox(), time.monotonic()
-        try:
-            for frame in frames:
-                worker.submit(frame, inbox.put)
-            while running:
-                events: list[Event] = []
-                for output in await inbox.take():
-                    if (choice := running.get(output.id)) is None:
-                        continue  # sent before the worker heard of its stop string
-                    if isinstance(output, Lost):
-                        raise Unavailable(f"{model.name} stopped in mid-request: {output.reason}")
-                    events += choice.advance(output)
-                    if choice.finished:
-                        del running[output.id]
-                        worker.cancel(output.id)
-                if not running:
-                    cached = sum(choice.cached for choice in firsts)
-                    completion = sum(len(frame.emitted) for frame in frames)
-                    events.append(Usage(prompt_tokens, cached, completion))
-                now = time.monotonic()
-                if not events and now - spoke >= QUIET_SECONDS:
-                    events.append(Waiting())
-                if events:
-                    yield opening + events
-                    opening, spoke = [], now
-        finally:
-            inbox.close()
-            for request_id in running:
-                worker.cancel(request_id)
+        frames = await asyncio.to_thread(prepare, request, serving)
+        prompt_tokens = _prompt_tokens(request, frames)
+        choices = [Choice(index, request, serving) for index in range(len(frames))]
+        running = {
+            index: claim.submit(frame, partial(inbox.put, index))
+            for index, frame in enumerate(frames)
+        }
+        while running:
+            events: list[Event] = []
+            for index, news in await inbox.take():
+                if index not in running:
+                    continue  # sent before the worker heard of its stop string
+                if isinstance(news, RequestError):
+                    raise news
+                events += choices[index].advance(news)
+                if choices[index].finished:
+                    claim.cancel(running.pop(index))
+            if not running:
+                cached = sum(choice.cached for choice in choices[:: request.n])
+                completion = sum(choice.tokens for choice in choices)
+                events.append(Usage(prompt_tokens, cached, completion))
+            now = time.monotonic()
+            if not events and now - spoke >= QUIET_SECONDS:
+                events.append(Waiting())
+            if events:
+                yield events if started else [Started(model.name, prompt_tokens), *events]
+                started, spoke = True, now
+
+
+def _prompt_tokens(request: Request, frames: list[Generate]) -> int:
+    """A prompt counts once, however many choices it has."""
+    return sum(len(frame.prompt) for frame in frames[:: request.n])

@@ -1,0 +1,50 @@
+"""One piece of work, which any of a model's workers can take up where the last left off."""
+
+import hashlib
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from gateway.errors import RequestError
+from protocol.frames import Generate, Output, encode
+
+_PROBATION_TOKENS = 32  # a suspect that gets this far alone is cleared
+
+
+class Job:
+    def __init__(
+        self, frame: Generate, deliver: Callable[["Job", Output | RequestError], None]
+    ) -> None:
+        self.deliver = deliver
+        self.id: int | None = None  # while a worker has it
+        self.done = False
+        self.lone_deaths = 0  # of workers that held nothing else, at one position
+        self._frame = frame
+        self._emitted = list(frame.emitted)
+        self._died_at: int | None = None
+        self._cleared_at = 0
+
+    @property
+    def suspect(self) -> bool:
+        return len(self._emitted) < self._cleared_at
+
+    def frame(self, wire_id: int) -> Generate:
+        return replace(self._frame, id=wire_id, emitted=self._emitted)
+
+    def record(self, output: Output) -> None:
+        self._emitted += output.tokens
+        self.done = output.finish is not None
+
+    def witness_death(self, *, alone: bool) -> None:
+        """Batch-mates of a killer usually move on between deaths. The killer doesn't."""
+        position = len(self._emitted)
+        if position == self._died_at:
+            self._cleared_at = position + _PROBATION_TOKENS
+        else:
+            self._died_at, self.lone_deaths = position, 0
+        self.lone_deaths += alone
+
+    def fingerprint(self) -> bytes:
+        """The same for an SDK's retry, which may draw another seed."""
+        sampling = replace(self._frame.sampling, seed=0)
+        return hashlib.sha256(encode(replace(self._frame, id=0, sampling=sampling))).digest()
