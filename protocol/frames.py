@@ -91,6 +91,7 @@ class Ready(Frame):
     pool_bytes: int  # the cap, not what is allocated now
     page_size: int
     pages_total: int
+    needs_checkpoints: bool = False  # whether `Generate.checkpoints` is of any use
 
 
 class Logprobs(msgspec.Struct, array_like=True):
@@ -120,6 +121,7 @@ class Load(msgspec.Struct):
     pages_cached: int = 0  # kept for later ones, and given up on demand
     memory_bytes: int = 0
     peak_memory_bytes: int = 0
+    restore_seconds: float = 0.0  # spent reading the disk tier, since the worker started
 
 
 class Step(Frame):

@@ -70,6 +70,7 @@ def start(
         pool_bytes=pool_bytes,
         page_size=geometry.page_size,
         pages_total=geometry.pages,
+        needs_checkpoints=geometry.needs_checkpoints,
     )
     archive = None
     if options.disk_cache and isinstance(choice.runner, PagedRunner):

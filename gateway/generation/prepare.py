@@ -20,7 +20,7 @@ def prepare(request: Request, serving: Serving) -> list[Generate]:
     sampling = resolve(request.sampling, serving.checkpoint.generation_config, ready.vocab_size)
     frames = []
     for prompt in request.prompts:
-        tokens = tokenize(prompt, serving)
+        tokens, checkpoints = tokenize(prompt, serving)
         room = ready.context - len(tokens)
         if room < 1:
             raise PromptTooLong(len(tokens), ready.context)
@@ -39,17 +39,30 @@ def prepare(request: Request, serving: Serving) -> list[Generate]:
                 sampling=replace(sampling, seed=seed_for(request.sampling.seed, choice)),
                 logprobs=request.logprobs,
                 ignore_eos=request.ignore_eos,
+                checkpoints=checkpoints,
             )
             for choice in range(request.n)
         ]
     return frames
 
 
-def tokenize(prompt: Prompt, serving: Serving) -> list[int]:
-    checkpoint, context = serving.checkpoint, serving.ready.context
-    if isinstance(prompt, Conversation):  # a template writes its own special tokens
-        text = checkpoint.template.render(prompt)
-        return checkpoint.tokenizer.encode(text, context, add_special=False)
+def tokenize(prompt: Prompt, serving: Serving) -> tuple[list[int], list[int]]:
+    """The prompt's tokens, and the offsets in them that are worth a checkpoint."""
+    template, tokenizer = serving.checkpoint.template, serving.checkpoint.tokenizer
+    context = serving.ready.context
     if isinstance(prompt, str):
-        return checkpoint.tokenizer.encode(prompt, context, add_special=True)
-    return prompt
+        return tokenizer.encode(prompt, context, add_special=True), []
+    if not isinstance(prompt, Conversation):
+        return prompt, []
+
+    def encode(text: str) -> list[int]:  # a template writes its own special tokens
+        return tokenizer.encode(text, context, add_special=False)
+
+    text = template.render(prompt)
+    tokens = encode(text)
+    if not serving.ready.needs_checkpoints or len(tokens) >= context:
+        return tokens, []
+    system, messages = template.boundaries(prompt, text)
+    # One less, since the token at a cut can merge with whatever follows it.
+    offsets = len(encode(text[:system])) - 1, len(tokens) - len(encode(text[messages:])) - 1
+    return tokens, [offset for offset in offsets if offset > 0]

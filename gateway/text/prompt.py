@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
+from os.path import commonprefix
 from typing import Any, Literal
 
 from gateway.errors import Invalid, quote
@@ -20,6 +21,7 @@ class Message:
 class Conversation:
     messages: Sequence[Message]
     variables: dict[str, Any] = field(default_factory=dict)  # for the template
+    generation_prompt: bool = True
 
 
 class Template:
@@ -35,6 +37,23 @@ class Template:
         self._system_first = self._keeps([system, user])
         self._system_anywhere = self._keeps([system, user, *turn, Message("user", "<fifth>")])
 
+    def boundaries(self, conversation: Conversation, text: str) -> tuple[int, int]:
+        """Where in its rendered `text` the system prompt ends, and where the last message does.
+
+        Later prompts tend to share this much. They rarely share the generation prompt, because
+        templates drop old reasoning.
+        """
+
+        def agreement(other: Conversation) -> int:
+            try:
+                return len(commonprefix([text, self.render(other)]))  # noqa: RUF071 (not paths)
+            except Invalid:
+                return 0
+
+        system = takewhile(lambda message: message.role == "system", conversation.messages)
+        another = replace(conversation, messages=[*system, Message("user", "\x01")])
+        return agreement(another), agreement(replace(conversation, generation_prompt=False))
+
     def render(self, conversation: Conversation) -> str:
         if not self._source.chat_template:
             raise Invalid("this model has no chat template; use /v1/completions", param="model")
@@ -43,13 +62,12 @@ class Template:
                 f"{min(reserved)!r} is not a template variable that a request can set",
                 param="chat_template_kwargs",
             )
-        messages = conversation.messages
         if self._system_anywhere:
             try:
-                return self._apply(messages, conversation.variables)
+                return self._apply(conversation)
             except Invalid:  # it may still object to this particular order
                 pass
-        return self._apply(self._fold(messages), conversation.variables)
+        return self._apply(replace(conversation, messages=self._fold(conversation.messages)))
 
     def _fold(self, messages: Sequence[Message]) -> list[Message]:
         """Turn system messages into user text, in place: moving them would spoil the cache."""
@@ -65,21 +83,24 @@ class Template:
 
     def _keeps(self, messages: list[Message]) -> bool:
         try:
-            text = self._apply(messages, {})
+            text = self._apply(Conversation(messages))
         except Invalid:
             return False
         places = [text.find(message.content) for message in messages]
         return min(places) >= 0 and places[1:] == sorted(places[1:])
 
-    def _apply(self, messages: Sequence[Message], variables: dict[str, Any]) -> str:
+    def _apply(self, conversation: Conversation) -> str:
         turns = [
             {key: value for key, value in vars(message).items() if value is not None}
-            for message in messages
+            for message in conversation.messages
         ]
         try:
             return str(
                 self._source.apply_chat_template(
-                    turns, tokenize=False, add_generation_prompt=True, **variables
+                    turns,
+                    tokenize=False,
+                    add_generation_prompt=conversation.generation_prompt,
+                    **conversation.variables,
                 )
             )
         except Exception as error:  # a template is a program, and can raise anything

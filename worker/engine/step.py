@@ -38,6 +38,7 @@ class Engine:
         pace = Pace(runner.min_chunk, runner.max_chunk, max_scores)
         self.scheduler = Scheduler(store, pace, archive.reach if archive else None)
         self._archive = archive
+        self._restore_seconds = 0.0
         self._runner = runner
         self._store = store
         self._eos_ids = frozenset(eos_ids)
@@ -58,6 +59,7 @@ class Engine:
             pages.used,
             pages.cached,
             *device.memory(),
+            self._restore_seconds,
         )
 
     def add(self, request: Generate) -> None:
@@ -131,13 +133,15 @@ class Engine:
         if not restoring:
             return
         self._settle()
-        deadline = time.perf_counter() + Pace.seconds(streaming=self.scheduler.streaming)
+        began = time.perf_counter()
+        deadline = began + Pace.seconds(streaming=self.scheduler.streaming)
         for sequence in restoring:
             while sequence.restoring and time.perf_counter() < deadline:
                 assert sequence.lease
                 assert sequence.on_disk
                 whole = archive.restore(sequence.lease, sequence.names, sequence.on_disk)
                 self.scheduler.restored(sequence, missed=not whole)
+        self._restore_seconds += time.perf_counter() - began
         self._report([])
 
     def _prefill(self, prefills: Work) -> None:

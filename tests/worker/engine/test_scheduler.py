@@ -4,11 +4,13 @@ import random
 from collections import defaultdict
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 from protocol.frames import Generate
 from worker.cache.geometry import Footprint, Geometry
 from worker.cache.store import Store
+from worker.engine import archive
 from worker.engine.step import Engine
 
 PAGE = 4
@@ -18,8 +20,9 @@ FOOTPRINTS = {
     "full": Footprint(1),
     "sliding": Footprint(1, sliding=1, window=6),
     "only sliding": Footprint(0, sliding=1, window=9),
-    "hybrid": Footprint(1, state=1),
-    "everything": Footprint(1, sliding=3, window=5, state=1),
+    "hybrid": Footprint(1, state=8),
+    "only recurrent": Footprint(0, state=8),
+    "everything": Footprint(1, sliding=1, window=5, state=8),
 }
 
 
@@ -56,6 +59,7 @@ class IntegerRunner:
     def __init__(self, footprint):
         self.footprint = footprint
         self.pools = ([], [])
+        self.layout, self.pool = None, self.pools
         self.prefilled = 0
 
     def reserve(self, *pages):
@@ -93,12 +97,35 @@ class IntegerRunner:
         pass
 
 
+class IntegerTransfer:
+    def __init__(self, _, pools):
+        self.pools = pools
+
+    def describe(self):
+        return ""
+
+    def read_pages(self, pages, sliding):
+        return np.array([self.pools[sliding][at * PAGE :][:PAGE] for at in pages], np.uint8)
+
+    def write_pages(self, pages, rows, sliding):
+        for page, row in zip(pages, rows, strict=True):
+            self.pools[sliding][page * PAGE : (page + 1) * PAGE] = row.tolist()
+
+    def read_state(self, state):
+        return np.array([[state]], np.int64).view(np.uint8)
+
+    def make_state(self, rows):
+        return rows.view(np.int64).item()
+
+
 class Rig:
-    def __init__(self, footprint, pool_tokens, max_scores=1 << 30, states=16):
+    def __init__(self, footprint, pool_tokens, max_scores=1 << 30, states=16, disk=None):
         pool = pool_tokens * (footprint.full + footprint.sliding)
-        self.store = Store(Geometry.fit(footprint, 4000, pool, states, PAGE))
+        self.store = Store(Geometry.fit(footprint, 4000, pool, states * 8, PAGE))
         self.runner = IntegerRunner(footprint)
-        self.engine = Engine(self.runner, self.store, [EOS], self._take, max_scores)
+        self.archive = disk and archive.Archive(self.store, self.runner, disk, "model", 1 << 20)
+        self.engine = Engine(self.runner, self.store, [EOS], self._take, max_scores, self.archive)
+        self.restored = 0
         self.replies, self.cached, self.finished = defaultdict(list), {}, []
 
     def _take(self, outputs):
@@ -108,6 +135,7 @@ class Rig:
             assert output.finish != "error", output.error
             self.replies[output.id] += output.tokens
             self.cached[output.id] = output.cached
+            self.restored += output.restored
             if output.finish:
                 self.finished.append(output.id)
 
@@ -131,13 +159,20 @@ def tokens(count, seed):
 
 
 @pytest.mark.parametrize("kind", FOOTPRINTS)
-def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothing(kind):
-    footprint = FOOTPRINTS[kind]
-    for seed in range(30):
+def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothing(
+    kind, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(archive, "Transfer", IntegerTransfer)
+    monkeypatch.setattr(archive, "_BATCH_BYTES", 3 * PAGE)
+    footprint, restored = FOOTPRINTS[kind], 0
+    for seed in range(24):
         rng = random.Random(seed)
-        rig = Rig(footprint, rng.choice([16, 40, 80, 400]), max_scores=rng.choice([1, 1 << 30]))
+        pool, max_scores = rng.choice([16, 40, 80, 400]), rng.choice([1, 1 << 30])
+        rig = Rig(footprint, pool, max_scores, disk=tmp_path if seed % 2 else None)
+        for file in sorted(tmp_path.glob("*/*"))[seed::40]:
+            file.write_bytes(b"damaged")
         context = min(70, rig.store.geometry.context)
-        requests, cancelled, histories = [], set(), [tokens(70, seed)]
+        requests, cancelled, histories = [], set(), [tokens(70, 0)]
         for _ in range(60):
             if rng.random() < 0.5:
                 start = rng.choice(histories)[: rng.randrange(context)]
@@ -157,7 +192,13 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
                 rig.engine.cancel(victim)
             for _ in range(rng.randrange(3)):
                 rig.engine.step()
+            if rig.archive and rng.random() < 0.3:
+                rig.archive._next_save = 0
+                rig.engine.save()
+                rig.archive._disk.wait()
         rig.drain()
+        rig.engine.close()
+        restored += rig.restored
 
         for request in requests:
             whole, found = expected(footprint, request), rig.replies[request.id]
@@ -167,6 +208,7 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
         for pages in (store.pages, store.window_pages):
             assert pages.used == 0
             assert sorted(pages.take(pages.total)) == list(range(1, pages.total + 1))
+    assert restored
 
 
 @pytest.mark.parametrize("kind", FOOTPRINTS)
@@ -185,6 +227,16 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
         rig.ask(prompt, 1)
     assert rig.ask(new, 1) == 40
     assert 0 < rig.ask(old, 1) < 40
+
+
+@pytest.mark.parametrize("kind", FOOTPRINTS)
+def test_one_off_short_requests_do_not_push_out_a_long_conversation(kind):
+    rig = Rig(FOOTPRINTS[kind], 1200)
+    conversation = tokens(601, 0)
+    rig.ask(conversation)
+    for n in range(60):
+        rig.ask(tokens(50, n + 1))
+    assert rig.ask([*conversation, 1, 2, 3]) == 600
 
 
 def test_a_short_prompt_passes_a_long_one_but_cannot_starve_it():
