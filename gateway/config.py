@@ -1,5 +1,7 @@
 """What the owner chose, and the limits that are the same for everyone."""
 
+# ruff: noqa: RUF009 (`_setting` makes a dataclass field)
+
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -63,17 +63,31 @@ def machine_budget() -> int:
 def reserve(entry: Entry, budget: int, sharing: Iterable[Entry] = ()) -> Reservation:
     """Size `entry`, leaving room for as many of `sharing` as can run beside it. Raises TooBig."""
     needs = _Needs(entry)
-    spare = budget - needs.least.total
-    if spare < 0:
+    if needs.least.total > budget:
         raise TooBig(needs.refusal(budget))
-    sharers = 1
-    for other in sorted(sharing, key=lambda other: not other.settings.pinned):
-        if other.name != entry.name and (least := _Needs(other).least.total) <= spare:
-            spare -= least
+    group = {other.name: _Needs(other) for other in sharing}
+    if entry.at_start:  # then the others have left room for it
+        group[entry.name] = needs
+    # Pinned models keep what they took, and may have taken it without this one in mind.
+    pinned = sum(
+        other.grown_by(_share(other, budget, group)).total
+        for other in group.values()
+        if other.pinned and other.name != entry.name and other.least.total <= budget
+    )
+    room = max(0, budget - pinned - needs.least.total)
+    return needs.grown_by(min(_share(needs, budget, group), room))
+
+
+def _share(needs: "_Needs", budget: int, group: dict[str, "_Needs"]) -> int:
+    """How far a model may grow beyond its minimum."""
+    spare, sharers = budget - needs.least.total, 1
+    for other in sorted(group.values(), key=lambda other: not other.pinned):
+        if other.name != needs.name and other.least.total <= spare:
+            spare -= other.least.total
             sharers += 1
     # A third stays free, and a small model takes little of a big budget, so that loading one more
     # model need not unload this one.
-    return needs.grown_by(min(spare * 2 // 3 // sharers, max(budget // 4, 4 * needs.least.weights)))
+    return min(spare * 2 // 3 // sharers, max(budget // 4, 4 * needs.least.weights))
 
 
 def worker_flags(entry: Entry, reservation: Reservation) -> list[str]:
@@ -96,7 +110,8 @@ class _Needs:
     """The least that one model can run in, and what it would do with more."""
 
     def __init__(self, entry: Entry) -> None:
-        self._name = entry.name
+        self.name = entry.name
+        self.pinned = entry.settings.pinned
         self._given_pool = entry.settings.kv_memory
         config = read_json(entry.folder / "config.json")
         self._cost = cache_cost(config, float_size(entry.folder))
@@ -126,7 +141,7 @@ class _Needs:
         cache = "its kv_memory" if self._given_pool else f"{least.context} tokens"
         remedy = "lower --kv-memory" if self._given_pool else "choose a smaller model"
         return (
-            f"{self._name} needs {format_size(least.total)} ({format_size(least.weights)} of "
+            f"{self.name} needs {format_size(least.total)} ({format_size(least.weights)} of "
             f"weights, {format_size(least.scratch)} of scratch and "
             f"{format_size(least.pool + least.state)} for {cache}), but the memory budget is "
             f"{format_size(budget)}; {remedy}, or raise --memory"

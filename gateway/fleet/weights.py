@@ -29,7 +29,8 @@ def float_size(folder: Path) -> int:
         # The worker reports a broken file.
         with contextlib.suppress(OSError, msgspec.DecodeError), path.open("rb") as file:
             length = min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
-            for tensor in msgspec.json.decode(file.read(length), type=dict[str, _Tensor]).values():
-                if size := _FLOAT_SIZES.get(str(tensor.dtype)):
+            header = msgspec.json.decode(file.read(length), type=dict[str, _Tensor | None])
+            for tensor in header.values():  # `__metadata__` is among them, and can be null
+                if tensor and (size := _FLOAT_SIZES.get(str(tensor.dtype))):
                     sizes[size] += tensor.data_offsets[1] - tensor.data_offsets[0]
     return max(sizes, key=sizes.__getitem__, default=2)

@@ -1,6 +1,5 @@
 """What the gateway reads from a model's folder: everything but the weights."""
 
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,10 +7,9 @@ from typing import Any
 import msgspec
 
 from gateway.config import ModelSettings
+from gateway.text.loading import load_text
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
-
-_loading = threading.Lock()  # transformers imports lazily, which two threads can't do at once
 
 
 @dataclass(frozen=True)
@@ -26,13 +24,8 @@ def read_checkpoint(folder: Path, settings: ModelSettings | None = None) -> Chec
     settings = settings or ModelSettings()
     if not folder.is_dir():  # transformers would take it for a Hub id
         raise FileNotFoundError("there is no such folder")
-    with _loading:
-        from transformers import AutoTokenizer  # a second or more, so not before workers start
-
-        source = AutoTokenizer.from_pretrained(
-            folder, local_files_only=True, trust_remote_code=settings.trust_remote_code
-        )
-        return Checkpoint(Tokenizer(source), Template(source), _sampling(folder, settings))
+    tokenizer, template = load_text(folder, trust_remote_code=settings.trust_remote_code)
+    return Checkpoint(tokenizer, template, _sampling(folder, settings))
 
 
 def _sampling(folder: Path, settings: ModelSettings) -> dict[str, Any]:
