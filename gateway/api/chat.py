@@ -13,7 +13,7 @@ from gateway.api.openai import Json, refuse
 from gateway.api.reply import Reply
 from gateway.errors import Invalid, Unsupported, quote
 from gateway.generation.events import Candidate, Text
-from gateway.text.prompt import Conversation, Message
+from gateway.text.conversation import Conversation, Message
 
 
 class Part(msgspec.Struct):

@@ -91,7 +91,7 @@ class Completion(ABC):
     def whole(self, reply: Whole) -> Json:
         return self._head | {
             "model": reply.started.model,
-            "choices": [self.choice(text, end.reason) for text, end in reply.choices],
+            "choices": [self.choice(each.text, each.end.reason) for each in reply.choices],
             "usage": _usage(reply.usage),
         }
 
@@ -109,6 +109,7 @@ class Completion(ABC):
             case Usage():
                 counts = self._chunk(choices=[], usage=_usage(event))
                 return counts + _DONE if self._include_usage else _DONE
+        return b""
 
     def error(self, error: RequestError) -> bytes:
         return sse.data(errors.describe(error)) + _DONE

@@ -6,8 +6,8 @@ from gateway.errors import RequestError
 from gateway.fleet.model import Serving
 from gateway.generation.events import Candidate, Event, Finished, Text, TokenLogprobs
 from gateway.generation.request import Request
+from gateway.text.conversation import Conversation
 from gateway.text.detokenize import Detokenizer
-from gateway.text.prompt import Conversation
 from gateway.text.stops import Stops
 from protocol.frames import Logprobs, Output
 

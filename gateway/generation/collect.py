@@ -4,34 +4,76 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from gateway.generation.events import Event, Finished, Started, Text, Usage
+from gateway.generation.events import (
+    CallArguments,
+    CallEnded,
+    CallStarted,
+    Event,
+    Finished,
+    Part,
+    Reasoning,
+    Started,
+    Text,
+    Usage,
+    Waiting,
+)
+from gateway.text.conversation import ToolCall
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One choice. `parts` has its events in order, for a dialect that keeps them apart."""
+
+    parts: list[Part]
+    end: Finished
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def text(self) -> Text:
+        texts = [part for part in self.parts if isinstance(part, Text)]
+        logprobs = [entry for text in texts for entry in text.logprobs]
+        return Text(self.end.choice, "".join(text.text for text in texts), logprobs)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        """The whole ones: a call that was cut short is left out."""
+        calls = []
+        arguments: list[str] = []
+        for part in self.parts:
+            match part:
+                case CallStarted():
+                    start, arguments = part, []
+                case CallArguments():
+                    arguments.append(part.text)
+                case CallEnded():
+                    calls.append(ToolCall(start.id, start.name, "".join(arguments)))
+        return calls
 
 
 @dataclass(frozen=True)
 class Whole:
     started: Started
-    choices: list[tuple[Text, Finished]]  # in order
+    choices: list[Answer]  # in order
     usage: Usage
 
 
 async def collect(stream: AsyncIterator[list[Event]]) -> Whole:
-    texts: defaultdict[int, list[Text]] = defaultdict(list)
+    parts: defaultdict[int, list[Part]] = defaultdict(list)
     ends: dict[int, Finished] = {}
     async for events in stream:
         for event in events:
             match event:
-                case Text():
-                    texts[event.choice].append(event)
                 case Finished():
                     ends[event.choice] = event
                 case Started():
                     started = event
                 case Usage():
                     usage = event
-    choices = [(_join(index, texts[index]), ends[index]) for index in sorted(ends)]
-    return Whole(started, choices, usage)
-
-
-def _join(choice: int, texts: list[Text]) -> Text:
-    logprobs = [entry for text in texts for entry in text.logprobs]
-    return Text(choice, "".join(text.text for text in texts), logprobs)
+                case Waiting():
+                    pass
+                case _:
+                    parts[event.choice].append(event)
+    return Whole(started, [Answer(parts[index], ends[index]) for index in sorted(ends)], usage)

@@ -1,7 +1,12 @@
 """The one event stream.
 
-`Started` comes first and `Usage` last. Between them each choice has any number of `Text` and then
-one `Finished`. A failure is a `RequestError` raised in place of the next event.
+`Started` comes first and `Usage` last. Between them each choice has any number of `Reasoning`,
+`Text` and calls, usually in that order but possibly in any, and then one `Finished`. A failure is a
+`RequestError` raised in place of the next event.
+
+A call is `CallStarted`, one or more `CallArguments` and `CallEnded`, with nothing else of its
+choice in between. A call that is cut short has no `CallEnded`: `Finished` comes next, and its
+reason is "length".
 """
 
 from collections.abc import Sequence
@@ -40,16 +45,43 @@ class Text(Struct):
     logprobs: Sequence[TokenLogprobs] = ()
 
 
+class Reasoning(Struct):
+    choice: int
+    text: str
+
+
+class CallStarted(Struct):
+    choice: int
+    index: int  # counts the choice's calls, from 0
+    id: str
+    name: str
+
+
+class CallArguments(Struct):
+    """The next part of the arguments. The parts of a call that ends join to a JSON object."""
+
+    choice: int
+    index: int
+    text: str
+
+
+class CallEnded(Struct):
+    choice: int
+    index: int
+
+
 class Finished(Struct):
     choice: int
-    reason: Literal["stop", "length"]
+    reason: Literal["stop", "length", "tool_calls"]
     stop: str | None = None  # the stop string, if one ended it
 
 
 class Usage(Struct):
     prompt_tokens: int  # cached ones included
     cached_tokens: int
-    completion_tokens: int
+    completion_tokens: int  # reasoning included
+    reasoning_tokens: int = 0
 
 
-Event = Started | Waiting | Text | Finished | Usage
+Part = Reasoning | Text | CallStarted | CallArguments | CallEnded
+Event = Started | Waiting | Part | Finished | Usage

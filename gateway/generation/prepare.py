@@ -8,7 +8,7 @@ from gateway.errors import Invalid, PromptTooLong
 from gateway.fleet.model import Serving
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import resolve, seed_for
-from gateway.text.prompt import Conversation
+from gateway.text.conversation import Conversation
 from protocol.frames import Generate
 
 _ids = itertools.count(1)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gateway.config import MAX_CHOICES, MAX_STOP_LENGTH, MAX_STOPS
 from gateway.errors import Invalid
 from gateway.generation.sampling import SamplingOptions
-from gateway.text.prompt import Conversation
+from gateway.text.conversation import Conversation
 
 Prompt = Conversation | str | list[int]
 

@@ -2,26 +2,13 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import groupby, takewhile
 from os.path import commonprefix
-from typing import Any, Literal
+from typing import Any
 
 from gateway.errors import Invalid, quote
-
-
-@dataclass(frozen=True)
-class Message:
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str
-    name: str | None = None
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: Sequence[Message]
-    variables: dict[str, Any] = field(default_factory=dict)  # for the template
-    generation_prompt: bool = True
+from gateway.text.conversation import Conversation, Message
 
 
 class Template:
@@ -91,7 +78,7 @@ class Template:
 
     def _apply(self, conversation: Conversation) -> str:
         turns = [
-            {key: value for key, value in vars(message).items() if value is not None}
+            {key: value for key, value in vars(message).items() if value or key == "content"}
             for message in conversation.messages
         ]
         try:

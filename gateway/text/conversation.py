@@ -1,0 +1,84 @@
+"""What a client says to a chat model, in no dialect's words and no template's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gateway.errors import Invalid, quote
+
+Schema = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # JSON text. In a history it may be empty or broken, which does no harm
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    name: str | None = None
+    reasoning: str = ""  # an assistant's, before its content
+    tool_calls: Sequence[ToolCall] = ()  # an assistant's, after its content
+    tool_call_id: str | None = None  # the call that a tool message answers
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    schema: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False  # a grammar holds its arguments to the schema
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """None leaves each choice to the model. An effort or a budget alone turns thinking on."""
+
+    enabled: bool | None = None
+    effort: str | None = None  # as the client spelt it; "none" turns thinking off
+    budget: int | None = None  # tokens of reasoning, after which it is closed by force
+
+    @property
+    def wanted(self) -> bool | None:
+        if self.enabled is False or self.effort == "none" or self.budget == 0:
+            return False
+        return True if self.enabled or self.effort or self.budget else None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """`tool_choice` "none" still shows the tools, so that the prompt stays cached.
+
+    With `prefill`, the last message is an assistant's, and the reply carries on from its content
+    without repeating it. `output` is a JSON schema for the answer: `{"type": "object"}` asks for
+    any object.
+    """
+
+    messages: Sequence[Message]
+    variables: dict[str, Any] = field(default_factory=dict)  # for the template; these win
+    generation_prompt: bool = True
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    tool_name: str | None = None  # the one tool that must be called, whatever `tool_choice` says
+    parallel_calls: bool = True
+    thinking: Thinking = Thinking()
+    prefill: bool = False
+    output: Schema | None = None
+
+    def __post_init__(self) -> None:
+        names = Counter(tool.name for tool in self.tools)
+        for name, count in names.items():
+            if count > 1:
+                raise Invalid(f"two tools are called {quote(name)}; rename one", param="tools")
+        if self.tool_name is not None and self.tool_name not in names:
+            raise Invalid(
+                f"`tool_choice` names {quote(self.tool_name)}, which is not among `tools`",
+                param="tool_choice",
+            )
+        if self.tool_choice == "required" and not names:
+            raise Invalid("`tool_choice` demands a call; send `tools` too", param="tool_choice")
