@@ -38,6 +38,14 @@ class Sampling(msgspec.Struct, frozen=True, omit_defaults=True):
     seed: int = 0  # in [0, 2**64)
 
 
+class Thinking(msgspec.Struct, frozen=True):
+    """Once `budget` tokens have been spent on reasoning, the worker says `closing` itself."""
+
+    budget: int
+    opening: list[int]  # empty if the prompt has opened it
+    closing: list[int]
+
+
 class Generate(Frame):
     """Start a reply, or with `emitted`, carry on with one that another worker began."""
 
@@ -49,6 +57,8 @@ class Generate(Frame):
     logprobs: int | None = None  # how many alternatives to report with each token's own
     ignore_eos: bool = False
     checkpoints: list[int] = []  # prompt offsets that later prompts are likely to share
+    grammar: str = ""  # llguidance's, for the whole reply; EOS comes only where it accepts
+    thinking: Thinking | None = None
 
 
 class Cancel(Frame):

@@ -10,6 +10,7 @@ from worker import fingerprint
 from worker.cache.geometry import Geometry
 from worker.cache.store import Store
 from worker.engine.archive import Archive
+from worker.engine.guide import Guides
 from worker.engine.step import Engine
 from worker.model import device, probe
 from worker.model.layout import Unsupported
@@ -75,4 +76,5 @@ def start(
     archive = None
     if options.disk_cache and isinstance(choice.runner, PagedRunner):
         archive = Archive(store, choice.runner, home() / "cache", identity, options.disk_cache)
-    return Engine(choice.runner, store, model.eos_ids, report, scratch, archive), ready
+    guides = Guides(folder, model.vocab_size, model.eos_ids)
+    return Engine(choice.runner, store, model.eos_ids, report, scratch, guides, archive), ready

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from protocol.frames import MAX_TOP_LOGPROBS, Finish, Generate, Load, Output
 from worker.cache.store import Store
 from worker.engine.archive import Archive
+from worker.engine.guide import Guides
 from worker.engine.pace import Pace
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Sequence
@@ -32,11 +33,13 @@ class Engine:
         eos_ids: list[int],
         report: Callable[[list[Output]], None],
         scratch_bytes: int,
+        guides: Guides,
         archive: Archive | None = None,
     ) -> None:
         max_scores = scratch_bytes // runner.score_bytes if runner.score_bytes else sys.maxsize
         pace = Pace(runner.min_chunk, runner.max_chunk, max_scores)
         self.scheduler = Scheduler(store, pace, archive.reach if archive else None)
+        self._guides = guides
         self._archive = archive
         self._restore_seconds = 0.0
         self._runner = runner
@@ -64,13 +67,15 @@ class Engine:
 
     def add(self, request: Generate) -> None:
         self.cancel(request.id)
-        if fault := self._fault(request):
-            self._report(
-                [Output(request.id, len(request.emitted), [], finish="error", error=fault)]
-            )
+        try:
+            self._check(request)
+            chooser = Chooser(request, self._runner.vocab_size, self._guides.make(request))
+        except ValueError as error:
+            start = len(request.emitted)
+            self._report([Output(request.id, start, [], finish="error", error=str(error))])
             return
         sequence = self._sequences[request.id] = self.scheduler.add(request)
-        self._choosers[sequence] = Chooser(request, self._runner.vocab_size)
+        self._choosers[sequence] = chooser
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
@@ -167,8 +172,9 @@ class Engine:
                 continue
             output = Output(sequence.request.id, sequence.emitted, [], cached=sequence.cached or 0)
             output.restored = sequence.restored
-            if token is None:
-                output.finish, output.error = "error", _NOT_NUMBERS
+            guide = self._choosers[sequence].guide
+            if token is None or (guide and guide.error):
+                output.finish, output.error = "error", (guide and guide.error) or _NOT_NUMBERS
             else:
                 self.scheduler.commit(sequence, span)
                 self.scheduler.append(sequence, token)
@@ -186,16 +192,20 @@ class Engine:
             return "stop"
         return "length" if len(sequence.tokens) >= sequence.limit else None
 
-    def _fault(self, request: Generate) -> str | None:
+    def _check(self, request: Generate) -> None:
         """The gateway checks all this for its clients; here it guards the other requests."""
         context, vocab_size = self._store.geometry.context, self._runner.vocab_size
         if not request.prompt or len(request.emitted) >= request.max_tokens:
-            return "expected a prompt, and room for at least one more token"
+            raise ValueError("expected a prompt, and room for at least one more token")
         if len(request.prompt) + request.max_tokens > context:
-            return f"{len(request.prompt)} + {request.max_tokens} tokens exceed {context}"
-        for ids in (request.prompt, request.emitted, request.sampling.logit_bias):
+            raise ValueError(
+                f"{len(request.prompt)} + {request.max_tokens} tokens exceed {context}"
+            )
+        closing = request.thinking.closing if request.thinking else [0]
+        if not closing:
+            raise ValueError("a budget for reasoning needs the tokens that close it")
+        for ids in (request.prompt, request.emitted, request.sampling.logit_bias, closing):
             if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-                return f"token ids must be from 0 to {vocab_size - 1}"
+                raise ValueError(f"token ids must be from 0 to {vocab_size - 1}")
         if not 0 <= (request.logprobs or 0) <= MAX_TOP_LOGPROBS:
-            return f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}"
-        return None
+            raise ValueError(f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}")

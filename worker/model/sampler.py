@@ -1,10 +1,12 @@
 """Choosing tokens. A row's choice depends on its own request alone, never on its batch."""
 
+import copy
 from hashlib import blake2b
-from typing import cast
+from typing import Protocol, Self, cast
 
 import mlx.core as mx
 import numpy as np
+import numpy.typing as npt
 
 from protocol.frames import MAX_TOP_LOGPROBS, Generate, Logprobs
 from worker.model import device
@@ -14,10 +16,19 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity; this is what OpenAI reports
 _LOWEST_TEMPERATURE = 1e-5
 
 
+class Guide(Protocol):
+    @property
+    def error(self) -> str: ...
+    def allowed(self) -> npt.NDArray[np.bool_] | None: ...
+    def accept(self, token: int) -> None: ...
+    def fork(self) -> Self: ...
+
+
 class Chooser:
     """One request's settings, and what its penalties remember."""
 
-    def __init__(self, request: Generate, vocab_size: int) -> None:
+    def __init__(self, request: Generate, vocab_size: int, guide: Guide | None = None) -> None:
+        self.guide = guide
         self.settings = settings = request.sampling
         self.logprobs = request.logprobs
         self.greedy = settings.temperature < _LOWEST_TEMPERATURE or settings.top_k == 1
@@ -40,6 +51,8 @@ class Chooser:
 
     def accept(self, token: int) -> None:
         self._position += 1
+        if self.guide:
+            self.guide.accept(token)
         if self._adjusts:
             self._factors[token] = self.settings.repetition_penalty
             self._offsets[token] -= self.settings.frequency_penalty
@@ -47,10 +60,26 @@ class Chooser:
                 self._offsets[token] -= self.settings.presence_penalty
                 self._said[token] = True
 
+    def after(self, token: int) -> "Chooser":
+        """As this one would be, had it said `token`."""
+        other = copy.copy(self)
+        other.guide = self.guide and self.guide.fork()
+        if self._adjusts:
+            other._said, other._factors = self._said.copy(), self._factors.copy()
+            other._offsets = self._offsets.copy()
+        other.accept(token)
+        return other
+
     def adjusted(self, logits: mx.array, row: int) -> mx.array | None:
-        if not self._adjusts:
-            return None
-        scores = logits[row].astype(mx.float32)
+        """The row's scores after bias, penalties and guide, or None if those change nothing."""
+        scores = self._penalised(logits[row]) if self._adjusts else None
+        if self.guide and (allowed := self.guide.allowed()) is not None:
+            scores = logits[row].astype(mx.float32) if scores is None else scores
+            scores = mx.where(mx.array(allowed), scores, -mx.inf)
+        return scores
+
+    def _penalised(self, logits: mx.array) -> mx.array:
+        scores = logits.astype(mx.float32)
         if self.settings.repetition_penalty != 1:
             factors = mx.array(self._factors)
             scores = mx.where(scores > 0, scores / factors, scores * factors)
@@ -107,7 +136,7 @@ def sample(logits: mx.array, choosers: list[Chooser | None]) -> Sampled:
         if drawing:
             rows = mx.array(list(drawing))
             tokens[rows] = _draw(scores[rows], list(drawing.values()))
-    tokens = mx.where(mx.isfinite(mx.max(logits, axis=-1)), tokens, _NO_TOKEN)
+    tokens = mx.where(mx.isfinite(mx.max(scores, axis=-1)), tokens, _NO_TOKEN)
     asking = {
         row: chooser.logprobs for row, chooser in live.items() if chooser.logprobs is not None
     }

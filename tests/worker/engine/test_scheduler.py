@@ -11,6 +11,7 @@ from protocol.frames import Generate
 from worker.cache.geometry import Footprint, Geometry
 from worker.cache.store import Store
 from worker.engine import archive
+from worker.engine.guide import Guides
 from worker.engine.step import Engine
 
 PAGE = 4
@@ -124,7 +125,10 @@ class Rig:
         self.store = Store(Geometry.fit(footprint, 4000, pool, states * 8, PAGE))
         self.runner = IntegerRunner(footprint)
         self.archive = disk and archive.Archive(self.store, self.runner, disk, "model", 1 << 20)
-        self.engine = Engine(self.runner, self.store, [EOS], self._take, max_scores, self.archive)
+        guides = Guides(None, VOCAB, [EOS])
+        self.engine = Engine(
+            self.runner, self.store, [EOS], self._take, max_scores, guides, self.archive
+        )
         self.restored = 0
         self.replies, self.cached, self.finished = defaultdict(list), {}, []
 

@@ -1,0 +1,96 @@
+"""Which tokens a reply may say next: by its grammar, and by its budget for reasoning."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+from llguidance import LLMatcher, LLTokenizer
+
+from protocol.frames import Generate, Thinking
+from protocol.grammar import grammar_tokenizer
+
+
+class Guide:
+    """Its state follows from the reply's tokens alone, so a resume rebuilds it by replay."""
+
+    def __init__(
+        self, matcher: LLMatcher | None, thinking: Thinking | None, eos_ids: list[int], size: int
+    ) -> None:
+        self._matcher = matcher
+        self._thinking = thinking  # None once the reasoning is over
+        self._eos_ids = eos_ids
+        self._size = size
+        self._recent: list[int] = []
+        self._spent = 0 if thinking and not thinking.opening else None  # None until it opens
+
+    @property
+    def error(self) -> str:
+        cause = self._matcher.get_error().partition("\n")[0] if self._matcher else ""
+        return cause and f"the grammar can't be followed: {cause}"
+
+    def allowed(self) -> npt.NDArray[np.bool_] | None:
+        """None allows everything."""
+        mask = None
+        if self._matcher:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        forced = self._forced()
+        # In the middle of a character the grammar refuses, and the close comes a token later.
+        if forced is not None and (mask is None or mask[forced]):
+            mask = np.zeros(self._size, np.bool_)
+            mask[forced] = True
+        return mask
+
+    def accept(self, token: int) -> None:
+        if self._matcher and token not in self._eos_ids:
+            self._matcher.consume_token(token)
+        if thinking := self._thinking:
+            longest = max(len(thinking.opening), len(thinking.closing))
+            self._recent = [*self._recent, token][-longest:]
+            if self._spent is None:
+                self._spent = 0 if self._ends_with(thinking.opening) else None
+            elif self._ends_with(thinking.closing):
+                self._thinking = None
+            else:
+                self._spent += 1
+
+    def fork(self) -> "Guide":
+        other = copy.copy(self)
+        other._matcher = self._matcher and self._matcher.deep_copy()
+        return other
+
+    def _forced(self) -> int | None:
+        if not self._thinking or self._spent is None or self._spent < self._thinking.budget:
+            return None
+        closing = self._thinking.closing
+        return closing[max(n for n in range(len(closing)) if self._ends_with(closing[:n]))]
+
+    def _ends_with(self, tokens: list[int]) -> bool:
+        return not tokens or self._recent[-len(tokens) :] == tokens
+
+
+class Guides:
+    def __init__(self, folder: Path, vocab_size: int, eos_ids: list[int]) -> None:
+        self._folder = folder
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        return grammar_tokenizer(self._folder, self._vocab_size, self._eos_ids)
+
+    def make(self, request: Generate) -> Guide | None:
+        """Raises ValueError if this model's tokens can't be matched with a grammar."""
+        if not request.grammar and not request.thinking:
+            return None
+        try:
+            matcher = (
+                LLMatcher(self._tokenizer, request.grammar, log_level=0)
+                if request.grammar
+                else None
+            )
+        except (OSError, LookupError, ValueError) as error:
+            raise ValueError(f"a grammar needs the model's tokenizer.json: {error}") from error
+        return Guide(matcher, request.thinking, self._eos_ids, self._vocab_size)
