@@ -81,7 +81,3 @@ class Settings:
 
     def of_model(self, name: str) -> ModelSettings:
         return self.by_model.get(name, self.model_defaults)
-
-    kv_memory = property(lambda self: self.model_defaults.kv_memory)
-    max_context = property(lambda self: self.model_defaults.max_context)
-    attention = property(lambda self: self.model_defaults.attention)

@@ -35,15 +35,6 @@ def _sampling(folder: Path, settings: ModelSettings) -> dict[str, Any]:
     return stated | dict(settings.sampling)
 
 
-def trained_context(folder: Path) -> int | None:
-    config = read_json(folder / "config.json")
-    for section in (config.get("text_config"), config):
-        length = section.get("max_position_embeddings") if isinstance(section, dict) else None
-        if isinstance(length, int):
-            return length
-    return None
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])

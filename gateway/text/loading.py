@@ -2,15 +2,16 @@
 
 import ctypes
 import hashlib
-import json
 import subprocess
 import sys
-import tempfile
 import threading
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-from gateway.text.export import auto_tokenizer
+import msgspec
+import tokenizers
+
+from gateway.text.export import Export, Words, auto_tokenizer
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
 
@@ -18,56 +19,71 @@ LARGE_BYTES = 3 * 1024**2  # for a smaller tokenizer.json, a child process costs
 _EXPORT_SECONDS = 120
 
 _loading = threading.Lock()  # transformers imports lazily, which two threads can't do at once
-_in_use: WeakValueDictionary[tuple[object, ...], Tokenizer] = WeakValueDictionary()
+_in_use: WeakValueDictionary[bytes, Tokenizer] = WeakValueDictionary()
 
 
 def load_text(folder: Path, *, trust_remote_code: bool) -> tuple[Tokenizer, Template]:
     file = folder / "tokenizer.json"
     large = file.is_file() and file.stat().st_size > LARGE_BYTES
-    if large and not trust_remote_code and (loaded := _through_child(folder)):
-        return loaded
-    with _loading:
-        source = auto_tokenizer(folder, trust_remote_code=trust_remote_code)
+    try:
+        if large and not trust_remote_code and (loaded := _through_child(folder)):
+            return loaded
+        with _loading:
+            source = auto_tokenizer(folder, trust_remote_code=trust_remote_code)
+            return Tokenizer(source), Template(source)
+    finally:
         _return_freed_memory()
-        return Tokenizer(source), Template(source)
 
 
 def _through_child(folder: Path) -> tuple[Tokenizer, Template] | None:
     """transformers keeps a second copy of the vocabulary that it reads, so let a child read it."""
-    with tempfile.TemporaryDirectory(prefix="rootstock-") as scratch:
-        file = Path(scratch) / "tokenizer.json"
-        command = [sys.executable, "-P", "-m", "gateway.text.export", str(folder), str(file)]
-        try:
-            printed = subprocess.check_output(
-                command,
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=_EXPORT_SECONDS,
-            )
-            template, specials, split = json.loads(printed)
-        except (OSError, ValueError, subprocess.SubprocessError):
-            return None  # loading it here will work, or say why not
-        with file.open("rb") as stream:
-            digest = hashlib.file_digest(stream, "sha256").digest()
-        with _loading:
-            import tokenizers
-            from transformers import TokenizersBackend
+    try:
+        printed = subprocess.check_output(
+            [sys.executable, "-P", "-m", "gateway.text.export", str(folder)],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            timeout=_EXPORT_SECONDS,
+        )
+        export = msgspec.msgpack.decode(printed, type=Export)
+    except (OSError, msgspec.DecodeError, subprocess.SubprocessError):
+        return None  # loading it here will work, or say why not
+    digest = hashlib.sha256(export.words).digest()
+    with _loading:
+        from transformers import TokenizersBackend
 
-            bos = specials.get("bos_token")
-            if (tokenizer := _in_use.get((digest, bos, split))) is None:
-                tokenizer = _in_use[digest, bos, split] = Tokenizer(
-                    TokenizersBackend(
-                        tokenizer_file=str(file), bos_token=bos, split_special_tokens=split
-                    )
-                )
-                _return_freed_memory()
-            # A template needs no vocabulary, so models with different ones can share the rest.
-            wordless = TokenizersBackend(
-                tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
-                chat_template=template,
-                **specials,
+        if (tokenizer := _in_use.get(digest)) is None:
+            tokenizer = _in_use[digest] = _assemble(
+                msgspec.msgpack.decode(export.words, type=Words)
             )
-            return tokenizer, Template(wordless)
+        # A template needs no vocabulary, so models whose templates differ can share the rest.
+        wordless = TokenizersBackend(
+            tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()),
+            chat_template=export.chat_template,
+            **export.special_tokens,
+        )
+        return tokenizer, Template(wordless)
+
+
+def _assemble(words: Words) -> Tokenizer:
+    from transformers import TokenizersBackend
+
+    source = TokenizersBackend(  # it copies what it is given, so the vocabulary goes in afterwards
+        tokenizer_object=tokenizers.Tokenizer.from_str(words.skeleton),
+        split_special_tokens=words.split_special_tokens,
+    )
+    backend = source.backend_tokenizer
+    if words.bpe:
+        names = {index: name for name, index in words.bpe["vocab"].items()}
+        halves = (names[index] for index in memoryview(words.merges).cast("I"))
+        merges = list(zip(halves, halves, strict=True))
+        del names
+        backend.model = tokenizers.models.BPE(merges=merges, **words.bpe)
+    ids = [token.pop("id") for token in words.added]
+    backend.add_tokens([tokenizers.AddedToken(**token) for token in words.added])
+    if ids != [backend.token_to_id(token["content"]) for token in words.added]:
+        raise ValueError("its added tokens don't follow on from its vocabulary")
+    source.bos_token = words.bos_token
+    return Tokenizer(source)
 
 
 def _return_freed_memory() -> None:

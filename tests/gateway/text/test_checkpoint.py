@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer, models, processors
 from transformers import AutoTokenizer
 
 from gateway.config import ModelSettings
@@ -49,6 +50,23 @@ def test_large_tokenizers_act_as_transformers_does_and_twins_are_held_once(tmp_p
     assert ids == reference.encode(TEXT + "<image>")
     assert b"".join(map(first.tokenizer.piece, ids)).decode() == "Café" + TEXT[5:] + "<image>"
     assert first.tokenizer.special_ids >= set(reference.all_special_ids)
+
+
+def test_a_large_tokenizer_keeps_its_merges_byte_fallback_and_opening_token(tmp_path):
+    names = ["<s>", "a", "\n", "a\n", "aa", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {name: index for index, name in enumerate(names)}
+    backend = Tokenizer(models.BPE(vocabulary, [("a", "\n"), ("a", "a")], byte_fallback=True))
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    write(tmp_path, bos_token="<s>")
+    (tmp_path / "tokenizer.json").write_text(backend.to_str() + " " * LARGE_BYTES)
+    encode = read_checkpoint(tmp_path).tokenizer.encode
+    for text in ("aa\nZ", "<s>aa\nZ"):
+        assert [names[at] for at in encode(text, 99, add_special=True)] == [
+            "<s>",
+            "a",
+            "a\n",
+            "<0x5A>",
+        ]
 
 
 def test_a_checkpoint_without_tokenizer_json_loads(tmp_path):
