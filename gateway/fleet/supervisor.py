@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # gateway itself kills nobody.
 _TICK_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 0.05  # a `Fatal` frame can arrive just after the exit that it explains
+_TOKENIZER_SECONDS = 300
 _CLEAN_GRACE_SECONDS = 30
 _HUNG_GRACE_SECONDS = 2
 _SETTLED_SECONDS = 60  # a worker that has lived this long was not in a loop of crashes
@@ -150,18 +151,18 @@ class Supervisor:
             return self._broken(process) or self._due_to_leave()
 
         timeout, waited = self._settings.load_timeout, 0.0
-        while not await model.until(lambda: over() or model.serving, _TICK_SECONDS):
-            waited += _TICK_SECONDS
-            if waited >= timeout:
-                return f"loading took over {timeout:g} s; if it is only slow, raise --load-timeout"
-        if model.serving and model.turn_ends == math.inf:
-            now = model.used_at = time.monotonic()
-            model.turn_ends = now + max(_TURN_SECONDS, _TURN_LOADS * (now - began))
-            model.preload = False
         while not await model.until(over, _TICK_SECONDS):
-            if stall := _count_silence(model, self._settings):
+            if not (model.worker and model.worker.ready):
+                waited += _TICK_SECONDS
+                if waited >= timeout:
+                    return f"loading took over {timeout:g} s; if it is slow, raise --load-timeout"
+            elif stall := _count_silence(model, self._settings):
                 return stall
-            if model.idle_seconds > _SETTLED_SECONDS and len(model.ladder.avoided()) < avoided:
+            elif model.serving and model.turn_ends == math.inf:
+                now = model.used_at = time.monotonic()
+                model.turn_ends = now + max(_TURN_SECONDS, _TURN_LOADS * (now - began))
+                model.preload = False
+            elif model.idle_seconds > _SETTLED_SECONDS and len(model.ladder.avoided()) < avoided:
                 break  # a step down is forgotten, and nobody would notice a restart
         return None
 
@@ -197,9 +198,10 @@ async def watch(model: Model, settings: Settings) -> None:
 
 async def read_tokenizer(model: Model, sampling: Mapping[str, float]) -> None:
     try:
-        checkpoint = await asyncio.to_thread(read_checkpoint, model.folder)
+        async with asyncio.timeout(_TOKENIZER_SECONDS):
+            checkpoint = await asyncio.to_thread(read_checkpoint, model.folder)
     except Exception as error:  # broken files raise all kinds, down to bare Exception
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         reason = f"its tokenizer can't be loaded from {model.folder}: {cause}"
         model.fail(reason, retry_after=HOPELESS_RETRY_SECONDS)
         return

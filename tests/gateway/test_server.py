@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 
@@ -22,12 +23,11 @@ def test_a_broken_model_fails_alone_and_a_killed_worker_is_replaced(tiny, tmp_pa
             complete(model="broken", prompt="a")
         assert gateway.worker("broken")["state"] == "failed"
 
-        with complete(model="tiny", **ENDLESS) as stream:
+        with complete(model="tiny", max_tokens=300, **ENDLESS) as stream:
             first = gateway.worker("tiny")
             os.kill(first["pid"], signal.SIGKILL)
-            with pytest.raises(openai.APIError, match="signal 9"):
-                list(stream)
-        assert complete(model="tiny", prompt="a", max_tokens=1).usage.completion_tokens == 1
+            assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert gateway.worker("broken")["restarts"] == 0
         assert first["context"] == 3000
 
         second = psutil.Process(gateway.worker("tiny")["pid"])
@@ -60,6 +60,39 @@ def test_stopping_during_a_load_leaves_no_process(tiny):
         assert gateway.stop() == 0
         assert not psutil.pid_exists(worker["pid"])
         assert "Traceback" not in gateway.log
+
+
+def test_a_worker_started_by_hand_joins_the_next_gateway(tiny, tmp_path):
+    with Gateway("--memory", "1GB", home=tmp_path) as first:
+        flags = ["--model", f"guest={tiny}", "--connect", first.status()["endpoint"]]
+        with subprocess.Popen([sys.executable, "-m", "worker", *flags], env=first.env) as worker:
+            try:
+                first.wait_ready("guest")
+                assert first.stop() == 0
+                with Gateway("--memory", "1GB", home=tmp_path, port=first.port) as second:
+                    assert second.wait_ready("guest")["pid"] == worker.pid
+                    reply = second.openai.completions.create(
+                        model="guest", prompt="a", max_tokens=1
+                    )
+                    assert reply.usage.completion_tokens == 1
+            finally:
+                worker.terminate()
+
+
+def test_headers_that_never_end_lose_their_connection_and_an_idle_one_is_kept(gateway):
+    request = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    address = ("127.0.0.1", gateway.port)
+    with (
+        socket.create_connection(address, 30) as idle,
+        socket.create_connection(address, 30) as silent,
+        socket.create_connection(address, 30) as slow,
+    ):
+        idle.sendall(request)
+        slow.sendall(request[:-2])
+        assert silent.recv(1) == slow.recv(1) == b""
+        idle.sendall(request.replace(b"Host", b"Connection: close\r\nHost"))
+        with idle.makefile("rb") as replies:
+            assert replies.read().count(b"200 OK") == 2
 
 
 def test_two_gateways_share_a_home(gateway):

@@ -1,0 +1,13 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_a_short_chaos_run_has_no_fault():
+    command = [sys.executable, "-m", "benchmarks.chaos", "--requests=200", "--every=2", "--seed=1"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    figures = json.loads(result.stdout)
+    assert figures["replies"] + figures["disconnects"] == 200
+    assert min(figures["restarts"], figures["disconnects"], figures["loads"] - 5) > 0

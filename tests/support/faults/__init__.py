@@ -1,0 +1,21 @@
+"""Faults in the gateway's own workers, caused from outside by a `sitecustomize` on their path."""
+
+import json
+from pathlib import Path
+
+ENV = {"PYTHONPATH": str(Path(__file__).parent / "site")}
+
+
+def order(folder, **orders):
+    """Tell the workers of the model in `folder` what to do, from the next one on.
+
+    `once=[[phase, signal], ...]`: a real worker signals itself at each in turn, where a phase is
+    "load", "probe", "prefill" or "decode". `poison=tokens`: it aborts in mid-reply to that prompt.
+    `mime={...}`: an imitation runs instead, which starts at once and has every rung; see `mime.py`.
+    """
+    (folder / "orders").write_text(json.dumps(orders))
+    return folder
+
+
+def orders_left(folder):
+    return json.loads((folder / "orders").read_text())["once"]

@@ -1,0 +1,51 @@
+"""A worker without MLX, which says "a" a hundred times a second."""
+
+import faulthandler
+import os
+import signal
+import time
+
+from protocol import frames
+from worker import lifeline
+from worker.link import Link
+
+A = 64
+
+
+def run(name, folder, flags, load=None, probe=None, service=(), slow_exit=0):
+    """`load` is a fault, `probe` one for each rung, and `service` the rungs that abort later."""
+    faulthandler.register(signal.SIGUSR1)
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(slow_exit), os._exit(0)))
+    lifeline.hold(int(dict(flags)["lifeline"]))
+    link = Link(dict(flags)["connect"])
+
+    def suffer(fault):
+        if fault == "hang":
+            time.sleep(3600)
+        elif fault:
+            if fault == "error":
+                link.send(frames.Fatal("the device refused", retryable=True))
+            link.close()
+            os.abort()
+
+    link.send(frames.Hello(frames.VERSION, name, folder, "", os.getpid()))
+    suffer(load)
+    rung = next(rung for rung in frames.LADDER if ("avoid", rung) not in flags)
+    link.send(frames.Trying(rung))
+    suffer((probe or {}).get(rung))
+    link.send(frames.Ready(4096, 320, [258], rung, {}, 0, 0, 16, 256))
+    requests = {}
+    while True:
+        for frame in link.receive(0.01 if requests else frames.HEARTBEAT_SECONDS):
+            requests.pop(frame.id, None)
+            if isinstance(frame, frames.Generate):
+                suffer(rung in service and "abort")
+                requests[frame.id] = frame
+        outputs = []
+        for request in list(requests.values()):
+            outputs.append(frames.Output(request.id, len(request.emitted), [A]))
+            request.emitted.append(A)
+            if len(request.emitted) == request.max_tokens:
+                outputs[-1].finish = "length"
+                del requests[request.id]
+        link.send(frames.Step(outputs, frames.Load(running=len(requests))))

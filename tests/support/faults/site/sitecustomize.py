@@ -1,0 +1,61 @@
+"""Runs first in every process that has this folder on its path, and carries out `faults.order`."""
+
+import json
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+
+def sabotage(path, orders):
+    from protocol import frames
+    from worker.link import Link
+
+    send, receive, poisoned = Link.send, Link.receive, set()
+
+    def phase_of(frame):
+        match frame:
+            case frames.Hello():
+                return "load"
+            case frames.Trying():
+                return "probe"
+            case frames.Step(outputs=[]) if frame.load.running:
+                return "prefill"
+            case frames.Step() if any(output.start >= 8 for output in frame.outputs):
+                return "decode"
+
+    def sending(link, frame):
+        if any(each.id in poisoned and each.start == 3 for each in getattr(frame, "outputs", ())):
+            os.abort()
+        phase = phase_of(frame)
+        if phase != "decode":  # those tokens are computed, and die with the worker
+            send(link, frame)
+        if orders.get("once") and orders["once"][0][0] == phase:
+            name = orders.pop("once")
+            path.write_text(json.dumps(orders | {"once": name[1:]}))
+            link._socket.poll(50)  # for the frame to leave
+            os.kill(os.getpid(), signal.Signals[name[0][1]])
+        if phase == "decode":
+            send(link, frame)
+
+    def receiving(link, seconds):
+        for frame in receive(link, seconds):
+            if isinstance(frame, frames.Generate) and frame.prompt == orders.get("poison"):
+                poisoned.add(frame.id)
+            yield frame
+
+    Link.send, Link.receive = sending, receiving
+
+
+if "worker" in sys.orig_argv:
+    flags = [argument[2:].partition("=")[::2] for argument in sys.orig_argv]
+    name, _, folder = dict(flags)["model"].partition("=")
+    if (path := Path(folder, "orders")).exists():
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        orders = json.loads(path.read_text())
+        if "mime" in orders:
+            import mime
+
+            mime.run(name, folder, flags, **orders["mime"])
+        sabotage(path, orders)
