@@ -5,7 +5,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
-from gateway.api import chat, completions, errors, loading, status
+from gateway.api import chat, completions, errors, loading, messages, responses, status
 from gateway.api.access import RequireKey, RequireOrigin
 from gateway.api.body import CloseUnread
 from gateway.config import Settings
@@ -16,11 +16,15 @@ def build_app(fleet: Fleet, settings: Settings) -> Starlette:
     routes = [
         Route("/v1/chat/completions", chat.create, methods=["POST"]),
         Route("/v1/completions", completions.create, methods=["POST"]),
+        Route("/v1/responses", responses.create, methods=["POST"]),
+        Route("/v1/messages", messages.create, methods=["POST"]),
+        Route("/v1/messages/count_tokens", messages.count, methods=["POST"]),
         Route("/v1/models", status.models),
         Route("/v1/models/{name:path}/load", loading.load, methods=["POST"]),
         Route("/v1/models/{name:path}/unload", loading.unload, methods=["POST"]),
         Route("/v1/models/{name:path}", status.model),
         Route("/health", status.health),
+        Route("/", status.health),  # Claude Code probes with `HEAD /`
         Route("/status", status.status),
     ]
     middleware = [Middleware(CloseUnread), Middleware(RequireOrigin, settings)]

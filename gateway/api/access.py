@@ -20,7 +20,7 @@ class _Guard(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         error = self.objection(scope["path"], Headers(scope=scope))
-        await (errors.respond(error) if error else self._app)(scope, receive, send)
+        await (errors.respond(error, scope) if error else self._app)(scope, receive, send)
 
     @abstractmethod
     def objection(self, path: str, headers: Headers) -> RequestError | None: ...

@@ -1,15 +1,17 @@
-"""Errors in OpenAI's shape."""
+"""Errors in the shape that their client reads: Anthropic's or OpenAI's."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import ExceptionHandler
+from starlette.types import ExceptionHandler, Scope
 
 from gateway.errors import NoSuchRoute, RequestError, WrongMethod, quote
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -21,8 +23,18 @@ def describe(error: RequestError) -> dict[str, Any]:
     }
 
 
-def respond(error: RequestError) -> Response:
-    return JSONResponse(describe(error), error.status, _HEADERS.get(error.status))
+def describe_for_anthropic(error: RequestError) -> dict[str, Any]:
+    usual = "invalid_request_error" if error.status < 500 else "api_error"
+    kind = _ANTHROPIC_TYPES.get(error.status, usual)
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def respond(error: RequestError, scope: Scope) -> Response:
+    anthropic = scope["path"].startswith("/v1/messages") or (
+        "anthropic-version" in Headers(scope=scope)
+    )
+    shape = describe_for_anthropic if anthropic else describe
+    return JSONResponse(shape(error), error.status, _HEADERS.get(error.status))
 
 
 def for_client(error: Exception) -> RequestError:
@@ -32,7 +44,7 @@ def for_client(error: Exception) -> RequestError:
 
 
 async def _failed(http: Request, error: Exception) -> Response:
-    return respond(for_client(error))
+    return respond(for_client(error), http.scope)
 
 
 async def _left(http: Request, error: Exception) -> Response:
@@ -41,12 +53,14 @@ async def _left(http: Request, error: Exception) -> Response:
 
 async def _no_route(http: Request, error: Exception) -> Response:
     routes = ", ".join(route.path for route in http.app.routes if "{" not in route.path)
-    return respond(NoSuchRoute(f"there is no {quote(http.scope['path'])}; try one of {routes}"))
+    missing = NoSuchRoute(f"there is no {quote(http.scope['path'])}; try one of {routes}")
+    return respond(missing, http.scope)
 
 
 async def _wrong_method(http: Request, error: Any) -> Response:
     allowed = error.headers["Allow"]
-    response = respond(WrongMethod(f"this route takes {allowed}, not {quote(http.method)}"))
+    wrong = WrongMethod(f"this route takes {allowed}, not {quote(http.method)}")
+    response = respond(wrong, http.scope)
     response.headers["allow"] = allowed
     return response
 

@@ -19,3 +19,8 @@ def data(value: object) -> bytes:
         payload = payload.replace(b"\xc2\x85", b"\\u0085")
         payload = payload.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
     return b"data: %b\n\n" % payload
+
+
+def typed(kind: str, /, **fields: object) -> bytes:
+    """An event that has its type twice: as its name, and in its data."""
+    return b"event: %b\n%b" % (kind.encode(), data({"type": kind, **fields}))

@@ -1,0 +1,22 @@
+"""Anthropic's `POST /v1/messages` and `/v1/messages/count_tokens`."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from gateway.api.body import read
+from gateway.api.messages.body import Body, Prompt
+from gateway.api.messages.render import MessageRenderer
+from gateway.api.reply import Reply
+from gateway.api.status import fleet_of
+from gateway.generation.count import count_tokens
+
+
+async def create(http: Request) -> Response:
+    body = await read(http, Body)
+    return Reply(body.request(), MessageRenderer(), stream=bool(body.stream))
+
+
+async def count(http: Request) -> Response:
+    prompt = await read(http, Prompt)
+    tokens = await count_tokens(fleet_of(http), prompt.model, prompt.conversation())
+    return JSONResponse({"input_tokens": tokens})

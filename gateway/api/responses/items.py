@@ -1,0 +1,116 @@
+"""The input items of a Responses request, to the messages of a conversation."""
+
+from collections.abc import Iterable
+from itertools import groupby
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from gateway.api.responses.tools import ToolSpec, as_arguments, flat_name
+from gateway.errors import Invalid, Unsupported, quote
+from gateway.text.conversation import Message, ToolCall
+
+SEND_HISTORY = "the gateway stores nothing; send the whole history in `input`"
+
+# These list tools, or record the work of hosted ones. None has words for the model.
+_SILENT = {
+    "additional_tools",
+    "code_interpreter_call",
+    "file_search_call",
+    "image_generation_call",
+    "mcp_list_tools",
+    "tool_search_call",
+    "tool_search_output",
+    "web_search_call",
+}
+_TEXTS = {"input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal"}
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Item(Struct):
+    """Every kind in one, so that a kind we don't serve is refused in our own words."""
+
+    type: str | None = None
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    content: str | list[Part] | None = None
+    summary: list[Part] | None = None
+    call_id: str | None = None
+    name: str | None = None
+    namespace: str | None = None
+    arguments: Any = None  # text, but for hosted tools
+    input: str | None = None
+    output: str | list[Part] | None = None
+    tools: list[ToolSpec] | None = None
+
+    def need(self, field: str) -> Any:
+        if (value := getattr(self, field)) is None:
+            raise Invalid(f"a {self.type or 'message'} item needs `{field}`", param="input")
+        return value
+
+
+def messages(items: Iterable[Item]) -> list[Message]:
+    """The reasoning, text and calls of one reply are separate items, but one turn to a template."""
+    each = (_message(item) for item in items if item.type not in _SILENT)
+    found: list[Message] = []
+    for answers, group in groupby(each, lambda message: message.role == "assistant"):
+        run = list(group)
+        found += [_merge(run)] if answers else run
+    return found
+
+
+def _message(item: Item) -> Message:
+    match item.type:
+        case "message" | None:
+            role = item.need("role")
+            return Message("system" if role == "developer" else role, _text(item.need("content")))
+        case "agent_message":  # from another of Codex's agents
+            return Message("user", _text(item.need("content")))
+        case "reasoning":
+            return Message("assistant", "", reasoning=_text(item.content or item.summary or ""))
+        case "function_call":
+            if not isinstance(item.arguments, str):
+                raise Invalid("a function_call item needs `arguments`, as text", param="input")
+            return _call(item, item.arguments)
+        case "custom_tool_call":
+            return _call(item, as_arguments(item.need("input")))
+        case "function_call_output" | "custom_tool_call_output":
+            return Message("tool", _text(item.need("output")), item.name, tool_call_id=item.call_id)
+    raise Unsupported(
+        f"an item of type {quote(item.type)} is not supported; {SEND_HISTORY}, "
+        "as messages, reasoning, calls and their outputs",
+        param="input",
+    )
+
+
+def _call(item: Item, arguments: str) -> Message:
+    call = ToolCall(item.need("call_id"), flat_name(item.namespace, item.need("name")), arguments)
+    return Message("assistant", "", tool_calls=[call])
+
+
+def _merge(run: list[Message]) -> Message:
+    return Message(
+        "assistant",
+        "".join(message.content for message in run),
+        reasoning="".join(message.reasoning for message in run),
+        tool_calls=[call for message in run for call in message.tool_calls],
+    )
+
+
+def _text(content: str | list[Part]) -> str:
+    return content if isinstance(content, str) else "".join(map(_part, content))
+
+
+def _part(part: Part) -> str:
+    if part.type not in _TEXTS:
+        raise Unsupported(
+            f"content of type {quote(part.type)} is not supported; send text", param="input"
+        )
+    field = "refusal" if part.type == "refusal" else "text"
+    if (text := getattr(part, field)) is None:
+        raise Invalid(f"a {part.type} part needs `{field}`", param="input")
+    return str(text)

@@ -1,0 +1,134 @@
+"""The items of a response, each from its first delta to its last event."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from gateway.api.openai import Json
+from gateway.api.responses.tools import FreeText, Offered
+from gateway.generation.events import Candidate, TokenLogprobs
+
+Step = tuple[str, Json]  # an event's type, after "response.", and the fields that are its own
+
+
+class Item(ABC):
+    PREFIX: ClassVar[str]  # of its id
+    EVENT: ClassVar[str]  # the stem of its `.delta` and `.done` events
+
+    def __init__(self) -> None:
+        self.id = f"{self.PREFIX}_{secrets.token_hex(12)}"
+        self._pieces: list[str] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._pieces)
+
+    @abstractmethod
+    def json(self, status: str) -> Json:
+        """The item as it stands, but for its id and status."""
+
+    def open(self) -> list[Step]:
+        return []
+
+    def push(self, text: str) -> list[Step]:
+        self._pieces.append(text)
+        return [(f"{self.EVENT}.delta", {"delta": text})]
+
+    @abstractmethod
+    def close(self) -> list[Step]: ...
+
+
+class _Prose(Item):
+    """An item with one content part."""
+
+    @abstractmethod
+    def part(self) -> Json: ...
+
+    def content(self, status: str) -> list[Json]:
+        return [] if status == "in_progress" else [self.part()]
+
+    def open(self) -> list[Step]:
+        return [("content_part.added", {"content_index": 0, "part": self.part()})]
+
+    def push(self, text: str) -> list[Step]:
+        return [(kind, fields | {"content_index": 0}) for kind, fields in super().push(text)]
+
+    def close(self) -> list[Step]:
+        part = self.part()
+        final = {key: part[key] for key in ("text", "logprobs") if key in part}
+        return [
+            (f"{self.EVENT}.done", {"content_index": 0, **final}),
+            ("content_part.done", {"content_index": 0, "part": part}),
+        ]
+
+
+class Thought(_Prose):
+    PREFIX, EVENT = "rs", "reasoning_text"
+
+    def part(self) -> Json:
+        return {"type": "reasoning_text", "text": self.text}
+
+    def json(self, status: str) -> Json:
+        return {"type": "reasoning", "summary": [], "content": self.content(status)}
+
+
+class Speech(_Prose):
+    PREFIX, EVENT = "msg", "output_text"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._logprobs: list[Json] = []
+
+    def part(self) -> Json:
+        logprobs = [*self._logprobs]
+        return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs}
+
+    def json(self, status: str) -> Json:
+        return {"type": "message", "role": "assistant", "content": self.content(status)}
+
+    def push(self, text: str, logprobs: Sequence[TokenLogprobs] = ()) -> list[Step]:
+        scores = [
+            _score(entry.chosen) | {"top_logprobs": [*map(_score, entry.top)]} for entry in logprobs
+        ]
+        self._logprobs += scores
+        return [(kind, fields | {"logprobs": scores}) for kind, fields in super().push(text)]
+
+
+class Call(Item):
+    PREFIX, EVENT = "fc", "function_call_arguments"
+    TYPE, FIELD = "function_call", "arguments"
+
+    def __init__(self, call_id: str, tool: Offered) -> None:
+        super().__init__()
+        self._head = {"type": self.TYPE, "call_id": call_id, "name": tool.name}
+        if tool.namespace:
+            self._head["namespace"] = tool.namespace
+
+    def json(self, status: str) -> Json:
+        return self._head | {self.FIELD: self.text}
+
+    def close(self) -> list[Step]:
+        return [(f"{self.EVENT}.done", {self.FIELD: self.text})]
+
+
+class CustomCall(Call):
+    PREFIX, EVENT = "ctc", "custom_tool_call_input"
+    TYPE, FIELD = "custom_tool_call", "input"
+
+    def __init__(self, call_id: str, tool: Offered) -> None:
+        super().__init__(call_id, tool)
+        self._input = FreeText()
+
+    def push(self, text: str) -> list[Step]:
+        return self._release(self._input.push(text))
+
+    def close(self) -> list[Step]:
+        return self._release(self._input.flush()) + super().close()
+
+    def _release(self, text: str) -> list[Step]:
+        return super().push(text) if text else []
+
+
+def _score(candidate: Candidate) -> Json:
+    return {"token": candidate.text, "logprob": candidate.logprob, "bytes": list(candidate.piece)}
