@@ -1,0 +1,57 @@
+"""`gateway launch`."""
+
+import os
+import shutil
+import signal
+from urllib.parse import quote, urlsplit
+
+import click
+
+from gateway.cli.agents import AGENTS, Target
+from gateway.cli.client import Client, pass_client
+
+_SMALL_CONTEXT = 32_768
+
+
+@click.command()
+@click.argument("agent", type=click.Choice(list(AGENTS)))
+@click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
+@click.option("--model", metavar="NAME", help="Default: the only one served, or loaded.")
+@pass_client
+def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | None) -> None:
+    """Start a coding agent against the running gateway, and pass it ARGS.
+
+    Its settings last for this run alone: none of its files is changed.
+    """
+    program = shutil.which(agent)
+    if program is None:
+        raise click.ClickException(
+            f"{agent} is not on the PATH; install it with `npm install -g {AGENTS[agent].package}`"
+        )
+    listing = client.model(model)
+    name, context = listing["id"], listing.get("context_length")
+    if not context:  # only its worker can tell, or say why there will be none
+        loaded = client.call("POST", f"/v1/models/{quote(name, safe='')}/load", timeout=None)
+        context = loaded["context"]
+    if context < _SMALL_CONTEXT:
+        click.echo(
+            f"Warning: {name} has a context of {context} tokens, and {agent}'s own prompt may "
+            f"fill it. Choose a model, or a --kv-memory, that allows {_SMALL_CONTEXT} or more.",
+            err=True,
+        )
+    setup = AGENTS[agent].setup(Target(client.url, client.api_key, name, context))
+    variables = os.environ | setup.variables | _past_proxies(client.url)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a program inherits
+    try:
+        os.execve(program, [agent, *setup.arguments, *arguments], variables)
+    except OSError as error:
+        raise click.ClickException(
+            f"can't run {program} ({error.strerror}); install {AGENTS[agent].package} again"
+        ) from error
+
+
+def _past_proxies(url: str) -> dict[str, str]:
+    """A proxy for the internet can't reach this machine's loopback."""
+    known = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    hosts = known if known == "*" else ",".join(filter(None, [known, urlsplit(url).hostname]))
+    return dict.fromkeys(("no_proxy", "NO_PROXY"), hosts)
