@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import mlx.core as mx
@@ -54,7 +54,9 @@ def choose(
 ) -> Choice:
     """An error from the device is not caught: after one, this process can't be trusted."""
     trial = _GPU_TRIAL if device.on_gpu() else _CPU_TRIAL
-    expected = cache(lambda: _run(StockRunner(model), trial, trial.steps))
+    # Uncut, because pages can't be shared if what they hold depends on where a chunk ended.
+    uncut = replace(trial, prompts=tuple(ends[-1:] for ends in trial.prompts))
+    expected = cache(lambda: _run(StockRunner(model), uncut, trial.steps))
     passed_over: dict[Attention, str] = {}
     for path in paths:
         if path in ("compiled", "kernel") and not decode.available():
@@ -85,8 +87,8 @@ def _judge(
         if not faults[-1]:
             return Verdict("", mask_rank)
     # What fails only in a batch can still have pages, and so the prefix cache.
-    if path == "portable" and not _fault(model, path, 0, trial, expected):
-        return Verdict("", 0, unbatched=faults[0])
+    if path == "portable":
+        return Verdict(_fault(model, path, 0, trial, expected), 0, unbatched=faults[0])
     return Verdict(faults[0])
 
 
@@ -112,7 +114,8 @@ def _fault(
 
 def _disagreement(found: mx.array, expected: mx.array) -> float:
     """The worst row's best step: rounding can flip an expert once, but a fault shows each time."""
-    found, expected = (mx.maximum(x.astype(mx.float32), -1e4) for x in (found, expected))
+    allowed = expected > -1e4  # a token that the model forbids would swamp the spread
+    found, expected = (mx.where(allowed, x.astype(mx.float32), 0) for x in (found, expected))
     shares = mx.std(found - expected, axis=-1) / (mx.std(expected, axis=-1) + 1e-6)
     return float(mx.max(mx.min(shares, axis=0)))
 
