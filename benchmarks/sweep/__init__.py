@@ -1,0 +1,1 @@
+"""Every mlx-lm architecture, tiny and random, against stock mlx-lm."""

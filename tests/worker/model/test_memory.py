@@ -1,0 +1,43 @@
+"""What windows, recurrent state and padded gathers may cost."""
+
+from benchmarks.sweep import build
+from tests.support.reference import Reference, prompt, request
+from tests.support.worker import Worker
+
+MB = 1 << 20
+
+
+def test_pages_behind_the_window_are_freed(tmp_path):
+    build.write(tmp_path, "recurrent_gemma", num_hidden_layers=2)  # its attention all slides
+    with Worker(tmp_path, "--kv-memory", "16KB") as worker:  # 128 tokens' worth
+        asked = request(prompt(300), 200)
+        Reference(tmp_path).check(asked, *worker.generate(asked))
+        assert worker.loads[-1].memory_bytes < worker.ready.weight_bytes + 48 * 1024
+
+
+def test_memory_is_flat_over_a_long_recurrent_reply(tmp_path):
+    build.write(tmp_path, "mamba2", num_hidden_layers=1)
+    with Worker(tmp_path) as worker:
+        asked = request(prompt(20), 600, logprobs=None)
+        worker.send(asked)
+        worker.until(lambda: len(worker.replies[asked.id].tokens) >= 100)
+        early = worker.loads[-1].peak_memory_bytes
+        worker.until(lambda: worker.replies[asked.id].finish)
+        # A state is 10 KB, so one kept at each page would add 300 KB.
+        assert worker.loads[-1].peak_memory_bytes < early + 100 * 1024
+
+
+def test_short_rows_are_not_padded_to_a_long_one_and_the_pool_is_not_copied(tmp_path):
+    wide = {"num_attention_heads": 2, "head_dim": 128, "max_position_embeddings": 1 << 20}
+    build.write(tmp_path, "gemma2", num_hidden_layers=1, **wide)
+    reference = Reference(tmp_path)
+    with Worker(tmp_path, "--kv-memory", "8GB") as worker:
+        long = request(prompt(800), 60)
+        worker.send(long)
+        worker.until(lambda: worker.replies[long.id].tokens)
+        before = worker.loads[-1].peak_memory_bytes
+        short = [request(prompt(3 + n), 6) for n in range(12)]
+        reference.check_all(short, worker.generate(*short))
+        worker.until(lambda: worker.replies[long.id].finish)
+        # Padded, the keys alone would take 10 MB; each of the pool's arrays is 16 MB.
+        assert worker.loads[-1].peak_memory_bytes < before + 4 * MB
