@@ -10,6 +10,7 @@ from dataclasses import replace
 from gateway.config import Settings
 from gateway.fleet.budget import Reservation, TooBig, worker_flags
 from gateway.fleet.catalog import Entry
+from gateway.fleet.headroom import await_free
 from gateway.fleet.ledger import Ledger
 from gateway.fleet.model import Crash, Model
 from gateway.fleet.process import Process
@@ -89,6 +90,8 @@ class Supervisor:
         flags = [*self._flags, *worker_flags(self._entry, reservation)]
         while await self._run_worker(flags, recovery):
             await model.until(self._due_to_leave, recovery.delay)
+            if not self._due_to_leave():
+                await await_free(reservation.weights)
             if self._due_to_leave():
                 break
             model.restarts += 1
