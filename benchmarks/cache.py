@@ -67,7 +67,7 @@ def _schedule(tokens: int) -> list[float]:
         began = time.perf_counter()
         sequence = scheduler.add(Generate(1, prompt, 1))
         while not sequence.unread:
-            for work in scheduler.plan().prefills:
+            for work in scheduler.plan({}).prefills:
                 scheduler.commit(*work)
         scheduler.remove(sequence)
         seconds.append(time.perf_counter() - began)

@@ -132,6 +132,8 @@ class Load(msgspec.Struct):
     memory_bytes: int = 0
     peak_memory_bytes: int = 0
     restore_seconds: float = 0.0  # spent reading the disk tier, since the worker started
+    guessed: int = 0  # tokens speculated, likewise
+    accepted: int = 0  # those of them that were right
 
 
 class Step(Frame):

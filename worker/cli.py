@@ -64,6 +64,12 @@ _ENVIRONMENT = {
     help="Cap on the disk tier, which all models share; 0 turns it off.",
 )
 @click.option("--wired", type=parse_size, metavar="SIZE", help="Keep this much resident (Metal).")
+@click.option(
+    "--speculate",
+    type=click.Choice(["lookup", "off"]),
+    default=Options.speculate,
+    help="Guess tokens ahead by prompt lookup, where that saves time.",
+)
 @click.option("--max-context", type=click.IntRange(2), metavar="N", help="Cap on the context.")
 @click.option("--attention", type=click.Choice(LADDER), help="Use this attention path or fail.")
 @click.option("--avoid", type=click.Choice(LADDER), multiple=True, help="Don't try this path.")

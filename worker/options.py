@@ -13,6 +13,7 @@ class Options:
     scratch_memory: int = 1 << 30
     disk_cache: int = 20 << 30
     wired: int | None = None
+    speculate: str = "lookup"
     max_context: int | None = None
     attention: Attention | None = None
     avoid: tuple[Attention, ...] = ()

@@ -11,6 +11,8 @@ from worker.cache.geometry import Geometry
 from worker.cache.store import Store
 from worker.engine.archive import Archive
 from worker.engine.guide import Guides
+from worker.engine.lookup import Lookup
+from worker.engine.speculation import Speculation
 from worker.engine.step import Engine
 from worker.model import device, probe
 from worker.model.layout import Unsupported
@@ -73,8 +75,14 @@ def start(
         pages_total=geometry.pages,
         needs_checkpoints=geometry.needs_checkpoints,
     )
-    archive = None
-    if options.disk_cache and isinstance(choice.runner, PagedRunner):
-        archive = Archive(store, choice.runner, home() / "cache", identity, options.disk_cache)
+    archive = speculation = None
+    if isinstance(choice.runner, PagedRunner):
+        if options.disk_cache:
+            archive = Archive(store, choice.runner, home() / "cache", identity, options.disk_cache)
+        if options.speculate == "lookup":
+            speculation = Speculation(Lookup)
     guides = Guides(folder, model.vocab_size, model.eos_ids)
-    return Engine(choice.runner, store, model.eos_ids, report, scratch, guides, archive), ready
+    engine = Engine(
+        choice.runner, store, model.eos_ids, report, scratch, guides, archive, speculation
+    )
+    return engine, ready

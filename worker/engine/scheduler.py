@@ -25,7 +25,7 @@ class Plan:
 
 
 class Scheduler:
-    """`plan` may run one step ahead of `commit` and `append`, which report what a step did."""
+    """`plan` may run one step ahead of `commit` and `decoded`, unless that step had guesses."""
 
     def __init__(
         self, store: Store, pace: Pace, reach: Callable[[list[bytes], int], int] | None = None
@@ -43,6 +43,16 @@ class Scheduler:
     def streaming(self) -> bool:
         return any(sequence.to_prefill <= 0 for sequence in self.running)
 
+    @property
+    def decoding(self) -> list[Sequence]:
+        return [
+            sequence
+            for sequence in self.running
+            if sequence.to_prefill == 0
+            and sequence.length < sequence.limit
+            and not sequence.restoring
+        ]
+
     def add(self, request: Generate) -> Sequence:
         sequence = Sequence(request, next(self._arrivals))
         extend_names(sequence.names, sequence.tokens, self.store.page_size)
@@ -58,17 +68,14 @@ class Scheduler:
         else:
             self._stop(sequence)
 
-    def plan(self) -> Plan:
+    def plan(self, guesses: dict[Sequence, list[int]]) -> Plan:
         plan = Plan()
-        for sequence in self.running[:]:
-            if self._can_decode(sequence):
-                self._make_room(sequence)
+        for sequence in self.decoding:
+            self._make_room(sequence)
         self._admit()
         self._plan_prefills(plan)
-        for sequence in self.running:
-            if self._can_decode(sequence):
-                plan.decodes.append((sequence, self._advance(sequence, 1)))
-                sequence.unread += 1
+        for sequence in self.decoding:
+            plan.decodes.append((sequence, self._plan_decode(sequence, guesses.get(sequence, []))))
         return plan
 
     def commit(self, sequence: Sequence, span: Span) -> None:
@@ -81,9 +88,18 @@ class Scheduler:
             keep = span.end in sequence.marks
             self.store.checkpoint(span.lease, sequence.names, span.snapshot, keep=keep)
 
-    def append(self, sequence: Sequence, token: int) -> None:
-        sequence.tokens.append(token)
+    def decoded(self, sequence: Sequence, span: Span, tokens: list[int]) -> None:
+        """The span gave these tokens: its guesses as far as they were right, and one more."""
+        sequence.tokens += tokens
         sequence.unread -= 1
+        if len(tokens) <= len(span.guesses):
+            if self.store.geometry.footprint.state:
+                # A recurrent state can't be cut short. Prefill will redo the right tokens.
+                span.lease.state, sequence.computed = span.before, span.start
+                return
+            span.end = sequence.computed = span.start + len(tokens)
+            span.wants_snapshot = self._checkpoints_at(span.end)
+        self.commit(sequence, span)
 
     def restored(self, sequence: Sequence, *, missed: bool) -> None:
         """Some more of its pages have been read from the disk."""
@@ -96,11 +112,6 @@ class Scheduler:
         if sequence.lease.published == sequence.on_disk:
             sequence.restoring = False
             self._count_cached(sequence)
-
-    @staticmethod
-    def _can_decode(sequence: Sequence) -> bool:
-        running = sequence.lease is not None and not sequence.restoring
-        return running and sequence.to_prefill == 0 and sequence.length < sequence.limit
 
     def _make_room(self, sequence: Sequence) -> None:
         """Lease a page for the next token, at the cost of the youngest sequences if need be."""
@@ -225,12 +236,26 @@ class Scheduler:
             end -= end % page_size
         return min([end, *(mark for mark in sequence.marks if mark > start)]) - start
 
+    def _plan_decode(self, sequence: Sequence, guesses: list[int]) -> Span:
+        assert sequence.lease
+        if guesses and not self.store.extend(
+            sequence.lease, sequence.length + len(guesses), sequence.limit
+        ):
+            guesses = []
+        span = self._advance(sequence, 1 + len(guesses))
+        if guesses:
+            span.guesses, span.before = guesses, sequence.lease.state
+        sequence.unread += 1
+        return span
+
+    def _checkpoints_at(self, position: int) -> bool:
+        return position % self.store.page_size == 0 and self.store.geometry.needs_checkpoints
+
     def _advance(self, sequence: Sequence, count: int) -> Span:
         assert sequence.lease
         span = Span(sequence.lease, sequence.computed, sequence.computed + count)
         self.store.extend_window(span.lease, span.end)
-        at_boundary = span.end % self.store.page_size == 0
-        span.wants_snapshot = at_boundary and self.store.geometry.needs_checkpoints
+        span.wants_snapshot = self._checkpoints_at(span.end)
         sequence.computed = span.end
         return span
 

@@ -3,26 +3,19 @@
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from protocol.frames import MAX_TOP_LOGPROBS, Finish, Generate, Load, Output
+from protocol.frames import MAX_TOP_LOGPROBS, Generate, Load, Output
 from worker.cache.store import Store
 from worker.engine.archive import Archive
+from worker.engine.decoder import Decoder
 from worker.engine.guide import Guides
 from worker.engine.pace import Pace
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Sequence
+from worker.engine.speculation import Speculation
 from worker.model import device
 from worker.model.runner import Runner
-from worker.model.sampler import Chooser, Sampled, next_inputs, sample
-
-_NOT_NUMBERS = "the model's logits are not numbers; its weights may be damaged or overflow float16"
-
-
-@dataclass
-class _InFlight:
-    decodes: Work
-    sampled: Sampled
+from worker.model.sampler import Chooser
 
 
 class Engine:
@@ -35,6 +28,7 @@ class Engine:
         scratch_bytes: int,
         guides: Guides,
         archive: Archive | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         max_scores = scratch_bytes // runner.score_bytes if runner.score_bytes else sys.maxsize
         pace = Pace(runner.min_chunk, runner.max_chunk, max_scores)
@@ -44,15 +38,14 @@ class Engine:
         self._restore_seconds = 0.0
         self._runner = runner
         self._store = store
-        self._eos_ids = frozenset(eos_ids)
         self._report = report
         self._sequences: dict[int, Sequence] = {}
-        self._choosers: dict[Sequence, Chooser] = {}
-        self._in_flight: _InFlight | None = None
+        self._speculation = speculation
+        self._decoder = Decoder(runner, self.scheduler, speculation, eos_ids, self._deliver)
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences or self._in_flight)
+        return bool(self._sequences) or self._decoder.busy
 
     def load(self) -> Load:
         pages = self._store.pages
@@ -63,6 +56,8 @@ class Engine:
             pages.cached,
             *device.memory(),
             self._restore_seconds,
+            self._speculation.guessed if self._speculation else 0,
+            self._speculation.accepted if self._speculation else 0,
         )
 
     def add(self, request: Generate) -> None:
@@ -75,14 +70,14 @@ class Engine:
             self._report([Output(request.id, start, [], finish="error", error=str(error))])
             return
         sequence = self._sequences[request.id] = self.scheduler.add(request)
-        self._choosers[sequence] = chooser
+        self._decoder.choosers[sequence] = chooser
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
             if self._archive and sequence.cached:
                 self._archive.touch(sequence.names, sequence.cached // self._store.page_size)
             self.scheduler.remove(sequence)
-            del self._choosers[sequence]
+            del self._decoder.choosers[sequence]
 
     def cancel_all(self) -> None:
         for request_id in list(self._sequences):
@@ -90,7 +85,7 @@ class Engine:
 
     def close(self) -> None:
         self.cancel_all()
-        self._settle()
+        self._decoder.settle()
         if self._archive:
             self._archive.flush()
         device.wait()
@@ -100,44 +95,28 @@ class Engine:
         if self._archive is None:
             return False
         if self._archive.due(busy=self.busy):
-            self._settle()
+            self._decoder.settle()
             self._archive.save()
         return self._archive.behind
 
     def step(self) -> None:
-        """Start one step, and report the one before it.
-
-        A decode's graph is built while the previous one runs, but launched only after it: MLX
-        copies a whole pool, rather than write in place, while unfinished work still reads it.
-        """
+        """Start one step, and report the one before it."""
         if self._archive:
             self._restore(self._archive)
-        plan = self.scheduler.plan()
+        plan = self.scheduler.plan(self._decoder.guesses())
         self._runner.reserve(*self._store.capacities)
+        if plan.prefills or not plan.decodes:
+            self._decoder.settle()
         if plan.prefills:
-            self._settle()
             self._prefill(plan.prefills)
-        if not plan.decodes:
-            self._settle()
-            return
-        previous = self._in_flight
-        rows = {seq: row for row, (seq, _) in enumerate(previous.decodes)} if previous else {}
-        inputs = next_inputs(
-            previous.sampled if previous else None,
-            [rows.get(sequence) for sequence, _ in plan.decodes],
-            [sequence.tokens[-1] for sequence, _ in plan.decodes],
-        )
-        logits = self._runner.decode([span for _, span in plan.decodes], inputs)
-        self._settle()
-        self._runner.launch(logits)
-        choosers = [self._choosers.get(sequence) for sequence, _ in plan.decodes]
-        self._in_flight = _InFlight(plan.decodes, sample(logits, choosers))
+        if plan.decodes:
+            self._decoder.launch(plan.decodes)
 
     def _restore(self, archive: Archive) -> None:
         restoring = [sequence for sequence in self.scheduler.running if sequence.restoring]
         if not restoring:
             return
-        self._settle()
+        self._decoder.settle()
         began = time.perf_counter()
         deadline = began + Pace.seconds(streaming=self.scheduler.streaming)
         for sequence in restoring:
@@ -159,38 +138,11 @@ class Engine:
         self.scheduler.pace.record(work, time.perf_counter() - began)
         self._report([])
 
-    def _settle(self) -> None:
-        """Wait for the decode in flight, and pass on what it sampled."""
-        if self._in_flight is None:
-            return
-        flight, self._in_flight = self._in_flight, None
-        outputs = []
-        for (sequence, span), (token, logprobs) in zip(
-            flight.decodes, flight.sampled.read(), strict=True
-        ):
-            if sequence not in self._choosers:  # cancelled, or finished a step ago
-                continue
-            output = Output(sequence.request.id, sequence.emitted, [], cached=sequence.cached or 0)
-            output.restored = sequence.restored
-            guide = self._choosers[sequence].guide
-            if token is None or (guide and guide.error):
-                output.finish, output.error = "error", (guide and guide.error) or _NOT_NUMBERS
-            else:
-                self.scheduler.commit(sequence, span)
-                self.scheduler.append(sequence, token)
-                self._choosers[sequence].accept(token)
-                output.tokens, output.finish = [token], self._finish(sequence, token)
-                if logprobs:
-                    output.logprobs = [logprobs]
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
             if output.finish:
                 self.cancel(output.id)
-            outputs.append(output)
         self._report(outputs)
-
-    def _finish(self, sequence: Sequence, token: int) -> Finish | None:
-        if token in self._eos_ids and not sequence.request.ignore_eos:
-            return "stop"
-        return "length" if len(sequence.tokens) >= sequence.limit else None
 
     def _check(self, request: Generate) -> None:
         """The gateway checks all this for its clients; here it guards the other requests."""

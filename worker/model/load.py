@@ -11,7 +11,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_adapters, load_model
 
 from protocol.models import stated_context
-from worker.model import attention
+from worker.model import attention, fusion
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,12 @@ def load(folder: Path, *, adapter: Path | None = None, trust_remote_code: bool =
     leaves = cast(dict[str, object], tree_flatten(module, destination={}))
     arrays = [leaf for leaf in leaves.values() if isinstance(leaf, mx.array)]
     mx.eval(arrays)
+    weight_bytes = sum(array.nbytes for array in arrays)
+    del leaves, arrays  # fusing frees each weight that it has copied
+    fusion.fuse(module, lambda n: module(mx.array([[0] * n]), cache=make_prompt_cache(module)))
     logits = module(mx.array([[0]]), cache=make_prompt_cache(module))  # never evaluated
     vocab_size = logits.shape[-1]
     eos_ids = [token for token in _eos_ids(folder, config) if 0 <= token < vocab_size]
-    weight_bytes = sum(array.nbytes for array in arrays)
     heads = (config.get("text_config") or config).get("num_attention_heads")
     heads = heads if isinstance(heads, int) and heads > 0 else 64
     return Model(module, folder, stated_context(config), vocab_size, eos_ids, weight_bytes, heads)

@@ -1,5 +1,6 @@
 """The three paged rungs: `portable`, `kernel`, and the kernel inside `mx.compile`."""
 
+from collections import defaultdict
 from functools import partial
 from typing import cast
 
@@ -55,16 +56,23 @@ class PagedRunner(Runner):
         self._finish()
 
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
+        if len(tokens) > len(spans) and not (
+            self.gathers or self.layout.states or self._is_lone(spans)
+        ):
+            # Each guess is a row of its own. All are written before any attends, so this is exact.
+            spans = [Span(s.lease, at, at + 1) for s in spans for at in range(s.start, s.end)]
         passes = self._passes(spans)
         if len(passes) == 1:
             return self._pass(spans, tokens)
         parts: Arrays = []
+        owners = np.repeat(np.arange(len(spans)), [span.count for span in spans])
+        taken = [np.flatnonzero(np.isin(owners, rows)) for rows in passes]
         device.wait()
-        for rows in passes:
+        for rows, own in zip(passes, taken, strict=True):
             if parts:  # or the next pass would write to a pool still being read, and so copy it
                 self._finish(parts[-1])
-            parts.append(self._pass([spans[row] for row in rows], tokens[mx.array(rows)]))
-        return mx.concatenate(parts)[mx.array(np.argsort(np.concatenate(passes)))]
+            parts.append(self._pass([spans[row] for row in rows], tokens[mx.array(own)]))
+        return mx.concatenate(parts)[mx.array(np.argsort(np.concatenate(taken)))]
 
     def _finish(self, *outputs: mx.array) -> None:
         mx.eval(outputs, self.pool.arrays, self._unevaluated)
@@ -76,26 +84,37 @@ class PagedRunner(Runner):
 
     def _passes(self, spans: list[Span]) -> list[list[int]]:
         """The rows of each forward pass. Nearly always there is one."""
-        lengths = {row: span.end for row, span in enumerate(spans) if self._batches(span)}
-        alone = [[row] for row in range(len(spans)) if row not in lengths]
-        if not self.gathers:
-            return [*alone, list(lengths)] if lengths else alone
-        widest = max((item.nbytes for item in self.layout.items), default=0)
-        return alone + groups.by_length(lengths, self.footprint.full, widest, self._weight_bytes)
+        passes = [[row] for row, span in enumerate(spans) if not self._batches(span)]
+        by_count: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        for row, span in enumerate(spans):
+            if self._batches(span):
+                by_count[span.count][row] = span.end
+        for count, lengths in by_count.items():
+            if self.gathers or (count > 1 and self._path == "portable"):
+                widest = max((item.nbytes for item in self.layout.items), default=0)
+                passes += groups.by_length(lengths, self.footprint.full, widest, self._weight_bytes)
+            else:
+                passes.append(list(lengths))
+        return passes
+
+    def _is_lone(self, spans: list[Span]) -> bool:
+        """Whether MLX's own attention on a slice of the pool is the best there is."""
+        sliced = self._path == "portable" or self.gathers or not self._batches(spans[0])
+        return len(spans) == 1 and sliced
 
     def _pass(self, spans: list[Span], tokens: mx.array) -> mx.array:
-        sliced = self._path == "portable" or self.gathers or not self._batches(spans[0])
-        if len(spans) == 1 and sliced:
-            return self._single(spans[0], tokens)[:, -1]
+        if self._is_lone(spans):
+            return self._single(spans[0], tokens).squeeze(0)
+        tokens = tokens.reshape(len(spans), -1)
         rows, width = len(spans), pages_for(max(span.end for span in spans), self.pool.page_size)
         step = partial(self._ragged, spans=spans if self._path == "portable" else None)
-        if self._path == "compiled":
+        if self._path == "compiled" and spans[0].count == 1:
             step = partial(self._compiled)
             rows = next(size for size in _BATCH_SIZES if size >= rows)
             # A wide table costs the kernel nothing, but a gather reads all of it.
             width = max(1 << (width - 1).bit_length(), 0 if self.gathers else _KERNEL_TABLE_WIDTH)
             if rows > len(spans):
-                tokens = mx.pad(tokens, (0, rows - len(spans)))
+                tokens = mx.pad(tokens, [(0, rows - len(spans)), (0, 0)])
         before = states.stack(spans, self.layout.states, rows)
         logits, self.pool.arrays, after = step(
             tokens, *self._locate(spans, rows, width), self.pool.arrays, before
@@ -136,9 +155,10 @@ class PagedRunner(Runner):
         spans: list[Span] | None = None,
     ) -> tuple[mx.array, Arrays, Arrays]:
         """A function of its arguments alone, so that it can be compiled."""
-        view = Ragged(pool, self.pool.page_size, offsets, tables, 1, self._mask_rank, spans)
-        logits, after = self._forward(view, tokens[:, None], before)
-        return logits.squeeze(1), pool, after
+        count = tokens.shape[1]
+        view = Ragged(pool, self.pool.page_size, offsets, tables, count, self._mask_rank, spans)
+        logits, after = self._forward(view, tokens, before)
+        return logits.flatten(0, 1), pool, after
 
     def _forward(
         self, view: View, tokens: mx.array, before: Arrays | None

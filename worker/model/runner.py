@@ -31,7 +31,7 @@ class Runner(ABC):
 
     @abstractmethod
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
-        """Build, but don't start, one token's work for each span. Gives `[spans, vocab]`."""
+        """Build, but don't start, the spans' work. `tokens` and the logits have a row a token."""
 
     @abstractmethod
     def launch(self, logits: mx.array) -> None:

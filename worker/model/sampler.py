@@ -75,7 +75,7 @@ class Chooser:
         scores = self._penalised(logits[row]) if self._adjusts else None
         if self.guide and (allowed := self.guide.allowed()) is not None:
             scores = logits[row].astype(mx.float32) if scores is None else scores
-            scores = mx.where(mx.array(allowed), scores, -mx.inf)
+            scores = mx.where(mx.array(allowed.view(np.uint8)), scores, -mx.inf)
         return scores
 
     def _penalised(self, logits: mx.array) -> mx.array:

@@ -1,7 +1,7 @@
 """The unit of work that the engine hands to a runner."""
 
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from worker.cache.lease import Lease
 from worker.cache.pages import SCRATCH
@@ -16,6 +16,12 @@ class Span:
     end: int
     wants_snapshot: bool = False
     snapshot: object = None  # the runner's answer: the recurrent state at `end`
+    guesses: list[int] = field(default_factory=list)  # its last tokens, which may prove wrong
+    before: object = None  # the recurrent state at `start`, to go back to if they do
+
+    @property
+    def count(self) -> int:
+        return self.end - self.start
 
     @classmethod
     def blank(cls) -> "Span":

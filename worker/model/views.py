@@ -220,6 +220,8 @@ class Ragged(View):
         fetched, made = self._fetched.get(id(keys)), self._masks.get(id(mask))
         if fetched is None or fetched[1] is not values or (made is None and mask is not None):
             return None  # the model has changed them
+        if self._extents and queries.shape[2] > 1:
+            return None  # a call for each row would need a mask for each
         self._attended.add(id(keys))
         layer = fetched[2]
         window = min(filter(None, [layer.window, made and made[1]]), default=None)

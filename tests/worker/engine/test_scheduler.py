@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +13,9 @@ from worker.cache.geometry import Footprint, Geometry
 from worker.cache.store import Store
 from worker.engine import archive
 from worker.engine.guide import Guides
+from worker.engine.speculation import Speculation
 from worker.engine.step import Engine
+from worker.model.span import Span
 
 PAGE = 4
 VOCAB = 16
@@ -91,7 +94,11 @@ class IntegerRunner:
         self._run(span, tokens)
 
     def decode(self, spans, tokens):
-        said = [self._run(span, [t]) for span, t in zip(spans, tokens.tolist(), strict=True)]
+        said, tokens = [], iter(tokens.tolist())
+        for span in spans:
+            for at in range(span.start, span.end):
+                said.append(self._run(Span(span.lease, at, at + 1), [next(tokens)]))
+            span.snapshot = span.lease.state if span.wants_snapshot else None
         return mx.array([[float(token == at) for at in range(VOCAB)] for token in said])
 
     def launch(self, logits):
@@ -119,15 +126,46 @@ class IntegerTransfer:
         return rows.view(np.int64).item()
 
 
+class Oracle:
+    """Guesses up to a page ahead, and is right for a while."""
+
+    def __init__(self, footprint, rng):
+        self.footprint, self.rng = footprint, rng
+
+    def guess(self, tokens):
+        ahead = Generate(0, tokens, self.rng.randrange(PAGE), ignore_eos=True)
+        return [t if self.rng.random() < 0.8 else 1 for t in expected(self.footprint, ahead)]
+
+    def judged(self, tokens, accepted):
+        pass
+
+
+class Eager(Speculation):
+    def record(self, *_):
+        pass
+
+    def _priced(self, _):
+        return True
+
+
 class Rig:
-    def __init__(self, footprint, pool_tokens, max_scores=1 << 30, states=16, disk=None):
+    def __init__(
+        self, footprint, pool_tokens, max_scores=1 << 30, states=16, disk=None, speculation=None
+    ):
         pool = pool_tokens * (footprint.full + footprint.sliding)
         self.store = Store(Geometry.fit(footprint, 4000, pool, states * 8, PAGE))
         self.runner = IntegerRunner(footprint)
         self.archive = disk and archive.Archive(self.store, self.runner, disk, "model", 1 << 20)
         guides = Guides(None, VOCAB, [EOS])
         self.engine = Engine(
-            self.runner, self.store, [EOS], self._take, max_scores, guides, self.archive
+            self.runner,
+            self.store,
+            [EOS],
+            self._take,
+            max_scores,
+            guides,
+            self.archive,
+            speculation,
         )
         self.restored = 0
         self.replies, self.cached, self.finished = defaultdict(list), {}, []
@@ -168,11 +206,12 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
 ):
     monkeypatch.setattr(archive, "Transfer", IntegerTransfer)
     monkeypatch.setattr(archive, "_BATCH_BYTES", 3 * PAGE)
-    footprint, restored = FOOTPRINTS[kind], 0
+    footprint, restored, accepted = FOOTPRINTS[kind], 0, 0
     for seed in range(24):
         rng = random.Random(seed)
         pool, max_scores = rng.choice([16, 40, 80, 400]), rng.choice([1, 1 << 30])
-        rig = Rig(footprint, pool, max_scores, disk=tmp_path if seed % 2 else None)
+        speculation = Eager(partial(Oracle, footprint, rng)) if seed % 3 == 0 else None
+        rig = Rig(footprint, pool, max_scores, 16, tmp_path if seed % 2 else None, speculation)
         for file in sorted(tmp_path.glob("*/*"))[seed::40]:
             file.write_bytes(b"damaged")
         context = min(70, rig.store.geometry.context)
@@ -203,6 +242,7 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
         rig.drain()
         rig.engine.close()
         restored += rig.restored
+        accepted += rig.engine.load().accepted
 
         for request in requests:
             whole, found = expected(footprint, request), rig.replies[request.id]
@@ -213,6 +253,7 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
             assert pages.used == 0
             assert sorted(pages.take(pages.total)) == list(range(1, pages.total + 1))
     assert restored
+    assert accepted
 
 
 @pytest.mark.parametrize("kind", FOOTPRINTS)
