@@ -10,7 +10,8 @@ from gateway.api.body import read
 from gateway.api.openai import Json, refuse
 from gateway.api.reply import Reply
 from gateway.errors import Invalid
-from gateway.generation.events import Candidate, Text
+from gateway.generation.collect import Answer
+from gateway.generation.events import Candidate, Finished, Part, Text
 from gateway.generation.request import Prompt
 
 
@@ -20,11 +21,13 @@ class Body(openai.Body, kw_only=True):
     echo: bool | None = None
     suffix: str | None = None
     best_of: int | None = None
+    response_format: Json | None = None
 
 
 async def create(http: Request) -> Response:
     body = await read(http, Body)
     refuse(echo=body.echo, suffix=body.suffix, best_of=body.best_of not in (None, body.n or 1))
+    refuse(response_format=body.response_format not in (None, {}, {"type": "text"}))
     request = body.request(_prompts(body.prompt), body.logprobs)
     return Reply(request, TextCompletion(body), stream=bool(body.stream))
 
@@ -47,15 +50,21 @@ class TextCompletion(openai.Completion):
         super().__init__(body)
         self._with_logprobs = body.logprobs is not None
 
-    def choice(self, text: Text, reason: str | None) -> Json:
+    def choice(self, answer: Answer) -> Json:
+        return self._choice(answer.text, answer.end.reason)
+
+    def delta(self, event: Part | Finished) -> Json | None:
+        if isinstance(event, Finished):
+            return self._choice(Text(event.choice, ""), event.reason)
+        return self._choice(event, None) if isinstance(event, Text) else None
+
+    def _choice(self, text: Text, reason: str | None) -> Json:
         return {
             "index": text.choice,
             "text": text.text,
             "logprobs": _logprobs(text) if self._with_logprobs else None,
             "finish_reason": reason,
         }
-
-    delta = choice
 
 
 def _logprobs(text: Text) -> Json:

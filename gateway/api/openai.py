@@ -12,8 +12,8 @@ from msgspec import Meta
 from gateway.api import errors, sse
 from gateway.config import MAX_CHOICES
 from gateway.errors import RequestError, Unsupported
-from gateway.generation.collect import Whole
-from gateway.generation.events import Event, Finished, Started, Text, Usage, Waiting
+from gateway.generation.collect import Answer, Whole
+from gateway.generation.events import Event, Finished, Part, Started, Usage, Waiting
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import SamplingOptions
 from protocol.frames import MAX_TOP_LOGPROBS
@@ -40,10 +40,8 @@ class Body(SamplingOptions, kw_only=True):
     max_completion_tokens: _Limit | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
-    response_format: Json | None = None
 
     def request(self, prompts: Sequence[Prompt], logprobs: int | None) -> Request:
-        refuse(response_format=self.response_format not in (None, {}, {"type": "text"}))
         sampling = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
         stops = self.stop or []
         return Request(
@@ -81,26 +79,22 @@ class Completion(ABC):
         }
 
     @abstractmethod
-    def choice(self, text: Text, reason: str) -> Json:
+    def choice(self, answer: Answer) -> Json:
         """A choice of a whole reply."""
 
     @abstractmethod
-    def delta(self, text: Text, reason: str | None) -> Json:
-        """A choice of one chunk."""
+    def delta(self, event: Part | Finished) -> Json | None:
+        """A choice of one chunk, if the event needs one."""
 
     def whole(self, reply: Whole) -> Json:
         return self._head | {
             "model": reply.started.model,
-            "choices": [self.choice(each.text, each.end.reason) for each in reply.choices],
+            "choices": [self.choice(answer) for answer in reply.choices],
             "usage": _usage(reply.usage),
         }
 
     def event(self, event: Event) -> bytes:
         match event:
-            case Text():
-                return self._chunk(choices=[self.delta(event, None)])
-            case Finished():
-                return self._chunk(choices=[self.delta(Text(event.choice, ""), event.reason)])
             case Started():
                 self._head["model"] = event.model
                 return b""
@@ -109,7 +103,9 @@ class Completion(ABC):
             case Usage():
                 counts = self._chunk(choices=[], usage=_usage(event))
                 return counts + _DONE if self._include_usage else _DONE
-        return b""
+            case _:
+                delta = self.delta(event)
+                return self._chunk(choices=[delta]) if delta else b""
 
     def error(self, error: RequestError) -> bytes:
         return sse.data(errors.describe(error)) + _DONE
@@ -124,4 +120,5 @@ def _usage(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

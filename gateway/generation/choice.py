@@ -1,35 +1,59 @@
 """One reply in the making: a worker's tokens in, events out."""
 
+import secrets
 from collections import deque
 
 from gateway.errors import RequestError
 from gateway.fleet.model import Serving
-from gateway.generation.events import Candidate, Event, Finished, Text, TokenLogprobs
+from gateway.generation.events import (
+    CallArguments,
+    CallEnded,
+    CallStarted,
+    Candidate,
+    Event,
+    Finished,
+    Reasoning,
+    Text,
+    TokenLogprobs,
+)
 from gateway.generation.request import Request
-from gateway.text.conversation import Conversation
 from gateway.text.detokenize import Detokenizer
+from gateway.text.reader import Piece, Reader
 from gateway.text.stops import Stops
+from gateway.text.syntax import Syntax
 from protocol.frames import Logprobs, Output
 
 
 class Choice:
     """Knows nothing of which worker speaks, so another can take over at any token."""
 
-    def __init__(self, index: int, request: Request, serving: Serving) -> None:
+    def __init__(
+        self, index: int, request: Request, serving: Serving, syntax: Syntax | None
+    ) -> None:
+        """A prompt that is not a conversation has no `syntax`: all of its reply is content."""
         self.index = index
         self.tokens = 0
+        self.reasoning_tokens = 0
         self.cached = 0
         self.finished = False
-        self._tokenizer = serving.checkpoint.tokenizer
+        self._tokenizer = tokenizer = serving.checkpoint.tokenizer
+        markers = " ".join(syntax.markers if syntax else ())
+        shown = {token for name, token in tokenizer.controls.items() if name in markers}
         self._detokenizer = Detokenizer(
-            self._tokenizer,
-            hidden=self._tokenizer.special_ids.union(serving.ready.eos_ids),
-            opening=isinstance(request.prompts[index // request.n], Conversation),
+            tokenizer,
+            hidden=(tokenizer.special_ids - shown).union(serving.ready.eos_ids),
+            opening=syntax is not None and not syntax.conversation.prefill,
         )
+        self._reader = syntax.reader() if syntax else Reader(Reader.rest)
         self._stops = Stops(request.stops)
-        self._decoded = 0  # characters
-        self._released = 0
-        self._logprobs: deque[TokenLogprobs] = deque()  # each waits for its token's text
+        self._events: list[Event] = []
+        self._calls = 0
+        self._decoded = 0  # characters of the whole reply
+        self._content = 0  # of its content
+        self._released = 0  # of that, past the stop strings
+        # Each waits to learn whether its token is content, and then for that text to be released.
+        self._unplaced: deque[tuple[TokenLogprobs, int]] = deque()
+        self._logprobs: deque[TokenLogprobs] = deque()
 
     def advance(self, output: Output) -> list[Event]:
         if output.finish == "error":
@@ -39,36 +63,86 @@ class Choice:
         if not self.tokens:
             self.cached = output.cached
 
-        text = ""
+        reader = self._reader
         eos_at = len(output.tokens) - 1 if output.finish == "stop" else None
         for position, token in enumerate(output.tokens):
             self.tokens += 1
             if position == eos_at:
                 break
-            if output.logprobs:
-                self._logprobs.append(self._describe(token, output.logprobs[position]))
             characters = self._detokenizer.push(token)
+            if output.logprobs:
+                entry = self._describe(token, output.logprobs[position])
+                self._unplaced.append((entry, self._decoded + len(characters)))
             self._decoded += len(characters)
-            text += self._stops.push(characters)
-            if self._stops.matched:
+            was_reasoning = reader.reasoning
+            self._route(reader.push(characters))
+            self.reasoning_tokens += was_reasoning or reader.reasoning
+            if self._stops.matched or reader.done:
                 break
-        if output.finish and not self._stops.matched:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
-
-        stop = self._stops.matched
-        reason = "stop" if stop else output.finish
-        events = self._release(text, everything=bool(reason and not stop))
-        if reason:
-            self.finished = True
-            events.append(Finished(self.index, reason, stop))
+        if output.finish or reader.done or self._stops.matched:
+            self._finish(cut=output.finish == "length" and not reader.done)
+        events, self._events = self._events, []
         return events
 
-    def _release(self, text: str, *, everything: bool) -> list[Event]:
+    def _finish(self, *, cut: bool) -> None:
+        reader = self._reader
+        if not self._stops.matched:
+            self._route(reader.push(self._detokenizer.flush()) + reader.finish(cut=cut))
+        if not (stop := self._stops.matched):
+            if self._content == self._decoded:  # tokens with no text, at the end of a plain reply
+                self._logprobs += (entry for entry, _ in self._unplaced)
+            self._release(self._stops.flush(), everything=True)
+        self.finished = True
+        if reader.unfinished or (cut and not stop):
+            self._events.append(Finished(self.index, "length"))
+        else:
+            self._events.append(Finished(self.index, "tool_calls" if self._calls else "stop", stop))
+
+    def _route(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            if self._stops.matched:
+                return
+            if piece.kind == "content":
+                self._place(piece)
+                self._release(self._stops.push(piece.text))
+                continue
+            self._release(self._stops.flush())  # a stop string lies within one run of content
+            match piece.kind:
+                case "reasoning":
+                    self._events.append(Reasoning(self.index, piece.text))
+                case "call":
+                    call_id = f"call_{secrets.token_hex(12)}"
+                    self._events.append(CallStarted(self.index, self._calls, call_id, piece.text))
+                case "arguments":
+                    self._add_arguments(piece.text)
+                case "end":
+                    self._events.append(CallEnded(self.index, self._calls))
+                    self._calls += 1
+
+    def _add_arguments(self, text: str) -> None:
+        if self._events and isinstance(last := self._events[-1], CallArguments):
+            last.text += text
+        else:
+            self._events.append(CallArguments(self.index, self._calls, text))
+
+    def _place(self, piece: Piece) -> None:
+        while self._unplaced and self._unplaced[0][0].offset < piece.start + len(piece.text):
+            entry, end = self._unplaced.popleft()
+            if end > piece.start or entry.offset == piece.start:
+                entry.offset = self._content + max(0, entry.offset - piece.start)
+                self._logprobs.append(entry)
+        self._content += len(piece.text)
+
+    def _release(self, text: str, *, everything: bool = False) -> None:
         self._released += len(text)
         logprobs = []
         while self._logprobs and (everything or self._logprobs[0].offset < self._released):
             logprobs.append(self._logprobs.popleft())
-        return [Text(self.index, text, logprobs)] if text or logprobs else []
+        if self._events and isinstance(last := self._events[-1], Text):
+            last.text += text
+            last.logprobs = [*last.logprobs, *logprobs]
+        elif text or logprobs:
+            self._events.append(Text(self.index, text, logprobs))
 
     def _describe(self, token: int, logprobs: Logprobs) -> TokenLogprobs:
         piece = self._tokenizer.piece

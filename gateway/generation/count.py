@@ -12,5 +12,5 @@ async def count_tokens(fleet: Fleet, model: str | None, conversation: Conversati
     """What `Usage.prompt_tokens` would be. It waits for the tokenizer, but not for the weights."""
     with Claim(fleet.find(model), 1) as claim:
         serving = await claim.forecast()
-    tokens, _ = await asyncio.to_thread(tokenize, conversation, serving)
+    tokens, *_ = await asyncio.to_thread(tokenize, conversation, serving)
     return len(tokens)

@@ -5,8 +5,8 @@
 `RequestError` raised in place of the next event.
 
 A call is `CallStarted`, one or more `CallArguments` and `CallEnded`, with nothing else of its
-choice in between. A call that is cut short has no `CallEnded`: `Finished` comes next, and its
-reason is "length".
+choice in between. A call that is cut short has no `CallEnded`, and the choice finishes with
+"length". So does one that the model garbles half-way, whose raw text then follows as `Text`.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
 """From a request to frames that a worker can trust."""
 
 import itertools
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,18 +10,28 @@ from gateway.fleet.model import Serving
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import resolve, seed_for
 from gateway.text.conversation import Conversation
-from protocol.frames import Generate
+from gateway.text.lark import Lark
+from gateway.text.syntax import Syntax
+from gateway.text.tokenizer import Tokenizer
+from protocol.frames import Generate, Thinking
+
+_BANNED = -100.0
 
 _ids = itertools.count(1)
 
 
-def prepare(request: Request, serving: Serving) -> list[Generate]:
-    """One frame for each choice, prompt by prompt. Slow, so call it in a thread."""
-    ready = serving.ready
+class Order(NamedTuple):
+    frame: Generate
+    syntax: Syntax | None  # of the reply, if the prompt is a conversation
+
+
+def prepare(request: Request, serving: Serving) -> list[Order]:
+    """One for each choice, prompt by prompt. Slow, so call it in a thread."""
+    ready, tokenizer = serving.ready, serving.checkpoint.tokenizer
     sampling = resolve(request.sampling, serving.checkpoint.generation_config, ready.vocab_size)
-    frames = []
+    orders = []
     for prompt in request.prompts:
-        tokens, checkpoints = tokenize(prompt, serving)
+        tokens, checkpoints, syntax = tokenize(prompt, serving)
         room = ready.context - len(tokens)
         if room < 1:
             raise PromptTooLong(len(tokens), ready.context)
@@ -31,38 +42,60 @@ def prepare(request: Request, serving: Serving) -> list[Generate]:
                 f"the prompt has a token outside this model's ids, 0 to {ready.vocab_size - 1}",
                 param="prompt",
             )
-        frames += [
-            Generate(
-                id=next(_ids),
-                prompt=tokens,
-                max_tokens=min(request.max_tokens or room, room),
-                sampling=replace(sampling, seed=seed_for(request.sampling.seed, choice)),
-                logprobs=request.logprobs,
-                ignore_eos=request.ignore_eos,
-                checkpoints=checkpoints,
-            )
-            for choice in range(request.n)
-        ]
-    return frames
+        frame = Generate(
+            id=0,
+            prompt=tokens,
+            max_tokens=min(request.max_tokens or room, room),
+            sampling=sampling,
+            logprobs=request.logprobs,
+            ignore_eos=request.ignore_eos,
+            checkpoints=checkpoints,
+        )
+        if syntax:
+            frame = _constrain(frame, syntax, tokenizer)
+        for choice in range(request.n):
+            seeded = replace(frame.sampling, seed=seed_for(request.sampling.seed, choice))
+            orders.append(Order(replace(frame, id=next(_ids), sampling=seeded), syntax))
+    return orders
 
 
-def tokenize(prompt: Prompt, serving: Serving) -> tuple[list[int], list[int]]:
-    """The prompt's tokens, and the offsets in them that are worth a checkpoint."""
+def _constrain(frame: Generate, syntax: Syntax, tokenizer: Tokenizer) -> Generate:
+    conversation = syntax.conversation
+    frame = replace(frame, grammar=syntax.grammar(Lark(tokenizer.controls)))
+    if frame.grammar and frame.ignore_eos:
+        raise Invalid(
+            "a reply under a schema has an end; leave `ignore_eos` out", param="ignore_eos"
+        )
+    budget = conversation.thinking.budget
+    if syntax.block and budget is not None and budget < frame.max_tokens:
+        opening, closing = (
+            tokenizer.encode(marker, frame.max_tokens, add_special=False) for marker in syntax.block
+        )
+        frame = replace(frame, thinking=Thinking(budget, [] if syntax.opened else opening, closing))
+    opener = tokenizer.controls.get(syntax.format.opener)
+    if conversation.tools and not conversation.callable and opener is not None:
+        bias = frame.sampling.logit_bias | {opener: _BANNED}
+        frame = replace(frame, sampling=replace(frame.sampling, logit_bias=bias))
+    return frame
+
+
+def tokenize(prompt: Prompt, serving: Serving) -> tuple[list[int], list[int], Syntax | None]:
+    """The prompt's tokens, the offsets in them that are worth a checkpoint, and what follows."""
     template, tokenizer = serving.checkpoint.template, serving.checkpoint.tokenizer
     context = serving.ready.context
     if isinstance(prompt, str):
-        return tokenizer.encode(prompt, context, add_special=True), []
+        return tokenizer.encode(prompt, context, add_special=True), [], None
     if not isinstance(prompt, Conversation):
-        return prompt, []
+        return prompt, [], None
 
     def encode(text: str) -> list[int]:  # a template writes its own special tokens
         return tokenizer.encode(text, context, add_special=False)
 
-    text = template.render(prompt)
+    text, syntax = template.prompt(prompt)
     tokens = encode(text)
     if not serving.ready.needs_checkpoints or len(tokens) >= context:
-        return tokens, []
+        return tokens, [], syntax
     system, messages = template.boundaries(prompt, text)
     # One less, since the token at a cut can merge with whatever follows it.
     offsets = len(encode(text[:system])) - 1, len(tokens) - len(encode(text[messages:])) - 1
-    return tokens, [offset for offset in offsets if offset > 0]
+    return tokens, [offset for offset in offsets if offset > 0], syntax

@@ -12,9 +12,8 @@ from gateway.fleet.router import Fleet
 from gateway.generation.choice import Choice
 from gateway.generation.events import Event, Started, Usage, Waiting
 from gateway.generation.inbox import QUIET_SECONDS, Inbox
-from gateway.generation.prepare import prepare
+from gateway.generation.prepare import Order, prepare
 from gateway.generation.request import Request
-from protocol.frames import Generate
 
 _STATUS_SECONDS = 10  # of waiting for a load, before a stream gives up its chance of a status
 
@@ -29,19 +28,21 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
         started, spoke = False, time.monotonic()
         if (serving := await claim.serving(QUIET_SECONDS / 2)) is None:
             # A bad prompt need not wait for the weights, nor for another model to make room.
-            frames = await asyncio.to_thread(prepare, request, await claim.forecast())
+            orders = await asyncio.to_thread(prepare, request, await claim.forecast())
             patience = spoke + _STATUS_SECONDS - time.monotonic()
             while (serving := await claim.serving(patience)) is None:
-                begun = Started(model.name, _prompt_tokens(request, frames))
+                begun = Started(model.name, _prompt_tokens(request, orders))
                 yield [Waiting()] if started else [begun, Waiting()]
                 started, spoke, patience = True, time.monotonic(), QUIET_SECONDS
 
-        frames = await asyncio.to_thread(prepare, request, serving)
-        prompt_tokens = _prompt_tokens(request, frames)
-        choices = [Choice(index, request, serving) for index in range(len(frames))]
+        orders = await asyncio.to_thread(prepare, request, serving)
+        prompt_tokens = _prompt_tokens(request, orders)
+        choices = [
+            Choice(index, request, serving, order.syntax) for index, order in enumerate(orders)
+        ]
         running = {
-            index: claim.submit(frame, partial(inbox.put, index))
-            for index, frame in enumerate(frames)
+            index: claim.submit(order.frame, partial(inbox.put, index))
+            for index, order in enumerate(orders)
         }
         while running:
             events: list[Event] = []
@@ -56,7 +57,8 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
             if not running:
                 cached = sum(choice.cached for choice in choices[:: request.n])
                 completion = sum(choice.tokens for choice in choices)
-                events.append(Usage(prompt_tokens, cached, completion))
+                reasoning = sum(choice.reasoning_tokens for choice in choices)
+                events.append(Usage(prompt_tokens, cached, completion, reasoning))
             now = time.monotonic()
             if not events and now - spoke >= QUIET_SECONDS:
                 events.append(Waiting())
@@ -65,6 +67,6 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
                 started, spoke = True, now
 
 
-def _prompt_tokens(request: Request, frames: list[Generate]) -> int:
+def _prompt_tokens(request: Request, orders: list[Order]) -> int:
     """A prompt counts once, however many choices it has."""
-    return sum(len(frame.prompt) for frame in frames[:: request.n])
+    return sum(len(order.frame.prompt) for order in orders[:: request.n])

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import msgspec
+
 from gateway.errors import Invalid, quote
 
 Schema = dict[str, Any]
@@ -15,6 +17,13 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # JSON text. In a history it may be empty or broken, which does no harm
+
+    @property
+    def parsed(self) -> dict[str, Any]:
+        try:
+            return msgspec.json.decode(self.arguments, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            return {}
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,10 @@ class Tool:
     description: str = ""
     schema: Schema = field(default_factory=lambda: {"type": "object", "properties": {}})
     strict: bool = False  # a grammar holds its arguments to the schema
+
+    @property
+    def declaration(self) -> dict[str, Any]:
+        return {"name": self.name, "description": self.description, "parameters": self.schema}
 
 
 @dataclass(frozen=True)
@@ -82,3 +95,19 @@ class Conversation:
             )
         if self.tool_choice == "required" and not names:
             raise Invalid("`tool_choice` demands a call; send `tools` too", param="tool_choice")
+
+    @property
+    def callable(self) -> list[Tool]:
+        if self.tool_name is not None:
+            return [tool for tool in self.tools if tool.name == self.tool_name]
+        return [] if self.tool_choice == "none" else list(self.tools)
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_name is not None or self.tool_choice == "required"
+
+    @property
+    def guided(self) -> bool:
+        """Whether the reply needs a grammar."""
+        strict = any(tool.strict for tool in self.callable)
+        return strict or self.must_call or self.output is not None

@@ -8,7 +8,11 @@ from os.path import commonprefix
 from typing import Any
 
 from gateway.errors import Invalid, quote
-from gateway.text.conversation import Conversation, Message
+from gateway.text import reasoning
+from gateway.text.conversation import Conversation, Message, Tool, ToolCall
+from gateway.text.syntax import Syntax
+from gateway.text.tools.catalog import PLAIN, recognise
+from gateway.text.tools.format import Format
 
 
 class Template:
@@ -23,6 +27,13 @@ class Template:
         turn = [Message("assistant", "<third>"), Message("system", "<fourth>")]
         self._system_first = self._keeps([system, user])
         self._system_anywhere = self._keeps([system, user, *turn, Message("user", "<fifth>")])
+        self.tool_format = self._find_format()
+        self._block = reasoning.find_block(str(source.chat_template))
+        self._efforts = [
+            effort
+            for effort in reasoning.EFFORTS
+            if self._try(Conversation([user], {"reasoning_effort": effort}))
+        ]
 
     def boundaries(self, conversation: Conversation, text: str) -> tuple[int, int]:
         """Where in its rendered `text` the system prompt ends, and where the last message does.
@@ -38,10 +49,45 @@ class Template:
                 return 0
 
         system = takewhile(lambda message: message.role == "system", conversation.messages)
-        another = replace(conversation, messages=[*system, Message("user", "\x01")])
+        another = replace(conversation, messages=[*system, Message("user", "\x01")], prefill=False)
         return agreement(another), agreement(replace(conversation, generation_prompt=False))
 
     def render(self, conversation: Conversation) -> str:
+        return self.prompt(conversation)[0]
+
+    def prompt(self, conversation: Conversation) -> tuple[str, Syntax]:
+        """The prompt's text, and the syntax of what can follow it."""
+        form = self.tool_format
+        if conversation.guided and conversation.callable and not form.enforceable:
+            form = PLAIN
+        messages, begun = conversation.messages, ""
+        if conversation.prefill:
+            messages, begun = messages[:-1], messages[-1].content
+        variables = reasoning.switches(conversation.thinking, form.efforts or self._efforts)
+        variables |= conversation.variables
+        text = self._history(
+            form.adapt(replace(conversation, messages=messages, variables=variables))
+        )
+        if not conversation.generation_prompt:
+            return text, Syntax(conversation, form, None)
+
+        known = form.block or self._block
+        opening, closing = block = known or reasoning.THINK
+        opened = text.rstrip().endswith(opening)
+        if begun.lstrip().startswith(opening):  # the client has begun the reasoning itself
+            text += begun.lstrip().removeprefix(opening) if opened else begun
+            opened = closing not in begun
+        elif opened and (begun or conversation.thinking.wanted is False):
+            text, opened = text + closing + begun, False
+        elif begun:
+            text += form.before_answer + begun
+        # Some models reason though their template doesn't say so, but no grammar invites them to.
+        may_open = not (begun or text.rstrip().endswith(closing)) and (
+            known is not None or not conversation.guided
+        )
+        return text, Syntax(conversation, form, block if opened or may_open else None, opened)
+
+    def _history(self, conversation: Conversation) -> str:
         if not self._source.chat_template:
             raise Invalid("this model has no chat template; use /v1/completions", param="model")
         if reserved := self._reserved & conversation.variables.keys():
@@ -69,22 +115,38 @@ class Template:
         return folded
 
     def _keeps(self, messages: list[Message]) -> bool:
-        try:
-            text = self._apply(Conversation(messages))
-        except Invalid:
-            return False
+        text = self._try(Conversation(messages))
         places = [text.find(message.content) for message in messages]
         return min(places) >= 0 and places[1:] == sorted(places[1:])
 
-    def _apply(self, conversation: Conversation) -> str:
-        turns = [
-            {key: value for key, value in vars(message).items() if value or key == "content"}
-            for message in conversation.messages
+    def _find_format(self) -> Format:
+        """By what the template does with a call. One that drops tools or results gets `PLAIN`."""
+        schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
+        call = ToolCall("probe0000", "probe", '{"key": "value"}')
+        messages = [
+            Message("user", "<question>"),
+            Message("assistant", "", tool_calls=[call]),
+            Message("tool", "(result)", tool_call_id=call.id),
         ]
+        tools = [Tool("probe", "(purpose)", schema), Tool("unused", "(purpose)", schema)]
+        text = self._try(Conversation(messages, tools=tools))
+        if "unused" not in text or "(result)" not in text:
+            return PLAIN
+        return recognise(text.partition("<question>")[2])
+
+    def _try(self, conversation: Conversation) -> str:
+        try:
+            return self._apply(conversation)
+        except Invalid:
+            return ""
+
+    def _apply(self, conversation: Conversation) -> str:
+        tools = [{"type": "function", "function": t.declaration} for t in conversation.tools]
         try:
             return str(
                 self._source.apply_chat_template(
-                    turns,
+                    _turns(conversation.messages),
+                    tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=conversation.generation_prompt,
                     **conversation.variables,
@@ -99,3 +161,24 @@ class Template:
 
 def _join(messages: list[Message]) -> Message:
     return replace(messages[-1], content="\n\n".join(message.content for message in messages))
+
+
+def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Templates test whether a key is there, so empty ones are left out."""
+    names: dict[str | None, str] = {}
+    turns = []
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        calls = [
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.parsed}}
+            for c in message.tool_calls
+        ]
+        extras = {
+            "name": message.name or names.get(message.tool_call_id),
+            "tool_calls": calls,
+            "tool_call_id": message.tool_call_id,
+            **dict.fromkeys(["reasoning_content", "reasoning", "thinking"], message.reasoning),
+        }
+        turn = {"role": message.role, "content": message.content}
+        turns.append(turn | {key: value for key, value in extras.items() if value})
+    return turns

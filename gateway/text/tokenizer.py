@@ -28,6 +28,12 @@ class Tokenizer:
             self._backend.no_padding()
         added = source.added_tokens_decoder
         self.special_ids = frozenset(index for index, token in added.items() if token.special)
+        # The tokens that a grammar must name by id: llguidance matches none of these with text.
+        self.controls: dict[str, int] = {
+            token.content: index
+            for index, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
         self._anchor = self._encode("a", False)
         self._anchor_length = len(self._decode(self._anchor))
         self._pieces: dict[int, bytes] = {}

@@ -1,0 +1,75 @@
+"""Builds a grammar in llguidance's dialect of Lark. Each method returns an expression."""
+
+import json
+import re
+from collections.abc import Mapping
+
+from llguidance import LLMatcher
+
+from gateway.text.conversation import Schema
+
+_ANY = "/(?s:.*)/"
+_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r"[ \t\n]{1,40}"}
+
+
+class Lark:
+    BLANK = r"/[ \n]{1,4}/?"
+
+    def __init__(self, controls: Mapping[str, int]) -> None:
+        """`controls` are the tokens that llguidance never matches with text, by their names."""
+        self._controls = controls
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join(["%llguidance {}", f"start: {start}", *self._rules])
+
+    def problem(self, start: str) -> str:
+        """Why llguidance would refuse the grammar, if it would. This needs no vocabulary."""
+        return LLMatcher.validate_grammar(self.grammar(start))
+
+    def blank_copy(self) -> "Lark":
+        return Lark(self._controls)
+
+    def rule(self, body: str, name: str = "rule", options: str = "") -> str:
+        name = f"{name}_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def either(self, *choices: str) -> str:
+        return self.rule(" | ".join(choices))
+
+    def literal(self, text: str) -> str:
+        return " ".join(
+            f"<[{self._controls[part]}]>" if part in self._controls else _string(part)
+            for part in self._split(text)
+        )
+
+    def json(self, schema: Schema, *, indented: bool = False) -> str:
+        """White space is bounded, or a model that is lost could write it for ever."""
+        options = {"x-guidance": _INDENTED if indented else _COMPACT}
+        return self.rule(f"%json {json.dumps(schema | options)}")
+
+    def without(self, marker: str, *, initial: str = "") -> str:
+        """Any text that doesn't spell `marker`, nor start with the character `initial`."""
+        body = f"{_ANY} & ~({_ANY} {_string(marker)} {_ANY})"
+        if initial:
+            body += rf" & ~(/\s*/ {_string(initial)} {_ANY})"
+        return self.rule(body, "TEXT") + "?"
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and including the first `marker`."""
+        first, *rest = self._split(marker)
+        if first in self._controls:
+            return f"{self.without(marker)} {self.literal(marker)}"
+        text = self.rule(f"{_ANY} {_string(first)}", options="[lazy]")
+        return f"{text} {self.literal(''.join(rest))}"
+
+    def _split(self, text: str) -> list[str]:
+        names = sorted((name for name in self._controls if name in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, names))})", text) if names else [text]
+        return [part for part in parts if part]
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,77 @@
+"""gpt-oss's Harmony: a reply is a series of messages, each with a header that says what it is."""
+
+import re
+from dataclasses import replace
+
+from gateway.text.conversation import Conversation, Tool
+from gateway.text.lark import Lark
+from gateway.text.reader import NAME, Reader
+from gateway.text.reasoning import Block
+from gateway.text.scanner import Malformed, Reading
+from gateway.text.tools import envelope
+from gateway.text.tools.format import Format, one_call_a_turn
+
+_STARTS = ("<|start|>", "<|channel|>")
+_HANDOVERS = ("<|call|>", "<|return|>")
+_ENDS = ("<|end|>", *_HANDOVERS)
+_RECIPIENT = re.compile(rf"\bto=(?:functions\.)?({NAME.pattern})")
+
+
+class Harmony(Format):
+    name = "harmony"
+    signature = r"to=functions\.probe.*<\|message\|>"
+    opener = "<|channel|>commentary to=functions."
+    inner = (*_STARTS, *_ENDS, "<|message|>", "<|constrain|>")
+    frames_replies = True
+    block = Block("<|channel|>analysis<|message|>", "<|end|>")
+    efforts = ("low", "medium", "high")
+    after_thought = "<|start|>assistant"
+    before_answer = "<|channel|>final<|message|>"
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        """Before a call, its template takes reasoning or text but not both."""
+        messages = [
+            replace(m, content="", reasoning="\n\n".join(filter(None, [m.reasoning, m.content])))
+            if m.tool_calls
+            else m
+            for m in one_call_a_turn(conversation.messages)
+        ]
+        return replace(conversation, messages=messages)
+
+    def read(self, reader: Reader, *, json_answer: bool) -> Reading[None]:
+        while True:
+            if (yield from reader.peek(*_STARTS, " to=")):
+                yield from reader.attempt(self.read_call(reader))
+            if json_answer and not reader.calls and not (yield from reader.peek(*_STARTS)):
+                yield from reader.rest()  # its strings can hold anything
+            end = yield from reader.until(_STARTS + _ENDS, reader.say)
+            if not end or end in _HANDOVERS:
+                return
+            yield from reader.take("<|end|>")
+
+    def read_call(self, reader: Reader) -> Reading[None]:
+        """Read a header and, unless the message is content, the message."""
+        parts: list[str] = []
+        yield from reader.until(("<|message|>",), parts.append)
+        if not (yield from reader.take("<|message|>")):
+            raise Malformed
+        header = "".join(parts)
+        if reader.tools and (recipient := _RECIPIENT.search(header)):
+            yield from envelope.read_arguments(reader, recipient[1])
+        elif "<|channel|>analysis" in header:
+            reader.tape = None
+            yield from reader.think("<|end|>")
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        kind = f'(" "? ({lark.literal("<|constrain|>")})? "json")? {lark.literal("<|message|>")}'
+        return f"{lark.literal(tool.name)} {kind} {envelope.arguments_rule(lark, tool)}"
+
+    def calls_rule(self, lark: Lark, call: str, *, json_answer: bool = False) -> str:
+        return f"{lark.literal(self.opener)} {call}"
+
+    def free_rule(self, lark: Lark, call: str) -> str:
+        text = lark.without("<|")
+        remark = f"{lark.literal('<|channel|>commentary<|message|>')} {text}"
+        remark += f" {lark.literal('<|end|>' + self.after_thought)}"
+        answer = f"({lark.literal(self.before_answer)})? {text}"
+        return f"({remark})? {lark.either(self.calls_rule(lark, call), answer)}"

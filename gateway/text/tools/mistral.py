@@ -1,0 +1,60 @@
+"""Mistral's calls: `[TOOL_CALLS]name[ARGS]{...}` or, from older models, a JSON list."""
+
+import hashlib
+from dataclasses import replace
+
+from gateway.text.conversation import Conversation, Message, Tool
+from gateway.text.lark import Lark
+from gateway.text.reader import NAME, Reader
+from gateway.text.scanner import Reading
+from gateway.text.tools import envelope, values
+from gateway.text.tools.format import Format, with_ids
+
+_ID_LENGTH = 9  # its templates refuse any other
+
+
+class Mistral(Format):
+    name = "mistral"
+    signature = r"\[TOOL_CALLS\]"
+    opener = "[TOOL_CALLS]"
+    inner = ("[ARGS]", "[CALL_ID]")
+
+    def adapt(self, conversation: Conversation) -> Conversation:
+        messages: list[Message] = []
+        for message in conversation.messages:
+            # Its templates want the assistant to speak next, after a result as after a user.
+            if message.role in ("user", "system") and messages[-1:] and _awaits(messages[-1]):
+                joined = f"{messages[-1].content}\n\n{message.content}"
+                messages[-1] = replace(messages[-1], content=joined)
+            else:
+                messages.append(message)
+        seen = {call.id for message in messages for call in message.tool_calls}
+        seen |= {message.tool_call_id or "" for message in messages if message.role == "tool"}
+        ids = {each: hashlib.sha256(each.encode()).hexdigest()[:_ID_LENGTH] for each in seen}
+        return with_ids(replace(conversation, messages=messages), ids)
+
+    def read_call(self, reader: Reader) -> Reading[None]:
+        yield from reader.blank()
+        if (yield from reader.take("[")):
+            yield from envelope.read_envelope(reader)
+            while (yield from values.more(reader, "]", first=False)):
+                yield from envelope.read_envelope(reader)
+            return
+        name = yield from reader.span(NAME)
+        if (yield from reader.take("[CALL_ID]")):
+            yield from reader.span(NAME)
+        yield from reader.take("[ARGS]")
+        yield from envelope.read_arguments(reader, name)
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        arguments = envelope.arguments_rule(lark, tool)
+        call_id = f"({lark.literal('[CALL_ID]')} /[a-zA-Z0-9]{{{_ID_LENGTH}}}/)?"
+        head = lark.literal(f'[{{"name": {values.quoted(tool.name)}, "arguments": ')
+        return lark.either(
+            f"{lark.literal(tool.name)} {call_id} {lark.literal('[ARGS]')} {arguments}",
+            f'" "? {head} {arguments} "}}]"',
+        )
+
+
+def _awaits(message: Message) -> bool:
+    return message.role in ("user", "tool")

@@ -1,0 +1,113 @@
+"""Calls whose arguments are each between tags: Qwen's XML form, and GLM's."""
+
+import re
+
+from gateway.text.conversation import Tool
+from gateway.text.lark import Lark
+from gateway.text.reader import NAME, Reader
+from gateway.text.scanner import Malformed, Reading, Sink
+from gateway.text.tools import parameters, values
+from gateway.text.tools.format import Format
+
+_KEY = re.compile(r"[^<>\n]*")
+
+
+class Tagged(Format):
+    opener = "<tool_call>"
+    handovers = ("<tool_response>",)
+    around_name: tuple[str, str]
+    around_key: tuple[str, str]
+    around_value: tuple[str, str]
+    closer: str
+    padding = ""  # on each side of a value, and not a part of it
+
+    def read_call(self, reader: Reader) -> Reading[None]:
+        name = yield from _between(reader, self.around_name, NAME)
+        reader.begin(name)
+        schema = reader.tools.get(name, Tool(name)).schema
+        lead = "{"
+        yield from reader.blank()
+        while (yield from reader.peek(self.around_key[0])):
+            key = yield from _between(reader, self.around_key, _KEY)
+            if self.around_value[0]:
+                yield from reader.expect(self.around_value[0])
+            reader.write(f"{lead}{values.quoted(key)}: ")
+            lead = ", "
+            parameter = parameters.Parameter(schema, key)
+            if parameter.types == {"string"} and (parameter.is_text or not reader.guided):
+                reader.write('"')
+                yield from self._copy_value(reader, values.escaping(reader.write))
+                reader.write('"')
+            else:
+                parts: list[str] = []
+                yield from self._copy_value(reader, parts.append)
+                reader.write(parameter.to_json("".join(parts), guided=reader.guided))
+        closer = yield from reader.expect(self.closer, "</tool_call>")
+        reader.write("{}" if lead == "{" else "}")
+        reader.end()
+        if closer != "</tool_call>":
+            yield from reader.blank()
+            yield from reader.take("</tool_call>")
+
+    def _copy_value(self, reader: Reader, sink: Sink) -> Reading[None]:
+        """A closing tag counts only before another tag of the call: a file may well contain one."""
+        ends = self.padding + self.around_value[1], self.around_value[1]
+        if self.padding:
+            yield from reader.take(self.padding)
+        while (yield from reader.until(ends, sink)):
+            text = (yield from reader.take(*ends)) + (yield from reader.blank())
+            if (yield from reader.peek(self.around_key[0], self.closer, "</tool_call>")):
+                return
+            if self.padding and text.endswith(self.padding) and (yield from reader.peek(ends[1])):
+                text = text.removesuffix(self.padding)
+            sink(text)
+        raise Malformed
+
+    def call_rule(self, lark: Lark, tool: Tool) -> str:
+        def tag(text: str) -> str:
+            return f"{lark.BLANK} {lark.literal(text)}" if text else ""
+
+        (before, after), (opening, closing) = self.around_key, self.around_value
+        value = tag(opening) if opening else ""
+        if (listed := parameters.listed(tool)) is None:
+            key = rf"{tag(before)} /[\w.-]+/ {lark.literal(after)}"
+            pairs = [f"({key} {value} {lark.through(closing)})*"]
+        else:
+            pairs = [
+                f"({tag(before + parameter.name + after + self.padding)} {value} "
+                f"{parameter.rule(lark, closing if parameter.is_text else self.padding + closing)})"
+                + ("" if required else "?")
+                for parameter, required in listed
+            ]
+        ends = map(tag, dict.fromkeys([self.closer, "</tool_call>"]))
+        return " ".join([tag(tool.name.join(self.around_name)), *pairs, *ends])
+
+
+def _between(reader: Reader, tags: tuple[str, str], run: re.Pattern[str]) -> Reading[str]:
+    yield from reader.expect(tags[0]) if tags[0] else reader.blank()
+    text = yield from reader.span(run)
+    if tags[1]:
+        yield from reader.expect(tags[1])
+    return text
+
+
+class QwenXml(Tagged):
+    name = "qwen_xml"
+    signature = r"<tool_call>\s*<function=probe>"
+    around_name = "<function=", ">"
+    around_key = "<parameter=", ">"
+    around_value = "", "</parameter>"
+    closer = "</function>"
+    padding = "\n"
+    slips = ("<function=",)
+    inner = (around_name[0], around_key[0], around_value[1], closer, "</tool_call>")
+
+
+class Glm(Tagged):
+    name = "glm"
+    signature = r"<tool_call>probe\s*<arg_key>"
+    around_name = "", ""
+    around_key = "<arg_key>", "</arg_key>"
+    around_value = "<arg_value>", "</arg_value>"
+    closer = "</tool_call>"
+    inner = (*around_key, *around_value, closer)

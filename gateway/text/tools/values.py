@@ -1,0 +1,125 @@
+"""Copies JSON as models write it to JSON as clients read it, without waiting for its end.
+
+It takes Python's spellings, Gemma's bare keys and quotes, trailing commas, raw control characters
+and unknown escapes. What it writes is always valid, once it has returned.
+"""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Callable
+
+from gateway.text.scanner import Malformed, Reading, Scanner, Sink
+
+GEMMA_QUOTE = '<|"|>'
+_QUOTES = ('"', "'", GEMMA_QUOTE)
+_MAX_DEPTH = 100
+_MAX_WORD = 400
+
+_WORDS = {"true": "true", "false": "false", "null": "null"}
+_WORDS |= {"True": "true", "False": "false", "None": "null"}
+_ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
+_WORD = re.compile(r"[\w.+-]*")
+_BARE_KEY = re.compile(r"[^:,{}\[\]<\"\n]*")
+_HEX = re.compile(r"[0-9a-fA-F]*")
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_Utf16 = codecs.getincrementaldecoder("utf-16-be")
+
+quoted = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def escaping(write: Sink) -> Sink:
+    """A sink for the inside of a string."""
+    return lambda text: write(quoted(text)[1:-1])
+
+
+def copy_value(source: Scanner, write: Sink, depth: int = 0) -> Reading[None]:
+    if depth > _MAX_DEPTH:
+        raise Malformed
+    yield from source.blank()
+    mark = yield from source.peek("{", "[", *_QUOTES)
+    if mark == "{":
+        yield from copy_object(source, write, depth)
+    elif mark == "[":
+        write((yield from source.take("[")))
+        separator = ""
+        while (yield from more(source, "]", first=not separator)):
+            write(separator)
+            separator = ", "
+            yield from copy_value(source, write, depth + 1)
+        write("]")
+    elif mark:
+        write('"')
+        yield from _copy_string(source, escaping(write))
+        write('"')
+    else:
+        word = yield from source.span(_WORD, _MAX_WORD)
+        if word not in _WORDS and not (_NUMBER.fullmatch(word) and math.isfinite(float(word))):
+            raise Malformed
+        write(_WORDS.get(word, word))
+
+
+def copy_object(source: Scanner, write: Sink, depth: int = 0) -> Reading[None]:
+    """Writes nothing until it has seen a key and its colon, or the end."""
+    yield from source.expect("{")
+    lead = "{"
+    while (yield from more(source, "}", first=lead == "{")):
+        write(f"{lead}{quoted((yield from read_key(source)))}: ")
+        lead = ", "
+        yield from copy_value(source, write, depth + 1)
+    write("{}" if lead == "{" else "}")
+
+
+def more(source: Scanner, closer: str, *, first: bool) -> Reading[bool]:
+    """Step to the next item of an array or object, or past its end."""
+    if not first and (yield from source.expect(",", closer)) == closer:
+        return False
+    yield from source.blank()
+    return not (yield from source.take(closer))
+
+
+def read_key(source: Scanner) -> Reading[str]:
+    if (yield from source.peek(*_QUOTES)):
+        key = yield from read_string(source)
+    elif not (key := (yield from source.span(_BARE_KEY, _MAX_WORD)).strip()):
+        raise Malformed
+    yield from source.expect(":")
+    return key
+
+
+def read_string(source: Scanner) -> Reading[str]:
+    parts: list[str] = []
+    yield from _copy_string(source, parts.append)
+    return "".join(parts)
+
+
+def repaired(text: str, copy: Callable[[Scanner, Sink], Reading[None]] = copy_value) -> str:
+    """The JSON for a text that is already whole. Raises `Malformed`."""
+    source = Scanner()
+    source.feed(text.rstrip())
+    source.ended = True
+    parts: list[str] = []
+    next(copy(source, parts.append), None)
+    if source.position < len(text.rstrip()):
+        raise Malformed
+    return "".join(parts)
+
+
+def _copy_string(source: Scanner, sink: Sink) -> Reading[None]:
+    quote = yield from source.expect(*_QUOTES)
+    ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+    while True:
+        yield from source.until(ends, sink)
+        if (yield from source.take(quote)):
+            return
+        if not (yield from source.peek("\\")):
+            raise Malformed
+        units = _Utf16(errors="replace")  # joins surrogates, and replaces lone ones
+        digits = "0000"
+        while len(digits) == 4 and (yield from source.take("\\u")):
+            digits = yield from source.span(_HEX, 4)
+            sink(units.decode(bytes.fromhex(digits)) if len(digits) == 4 else "")
+        sink(units.decode(b"", final=True) + ("" if len(digits) == 4 else f"\\u{digits}"))
+        if len(digits) == 4 and (yield from source.take("\\")):
+            sink(_ESCAPES.get((yield from source.take(*_ESCAPES)), "\\"))
