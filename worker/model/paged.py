@@ -1,6 +1,7 @@
 """The three paged rungs: `portable`, `kernel`, and the kernel inside `mx.compile`."""
 
 from collections import defaultdict
+from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
@@ -11,6 +12,7 @@ from protocol.frames import Attention
 from worker.cache.geometry import PAGE_SIZE, pages_for
 from worker.model import device, groups, numbering, states
 from worker.model.attention import attending
+from worker.model.kernels import delta
 from worker.model.layout import Layout, Unsupported
 from worker.model.load import Model
 from worker.model.pool import Pool
@@ -165,7 +167,8 @@ class PagedRunner(Runner):
     ) -> tuple[mx.array, Arrays]:
         # Fresh handles, as some models assign into their state, which a checkpoint may share.
         caches = self.layout.build(partial(LayerCache, view), before and [a[:] for a in before])
-        with attending(view):
+        fast = self._path != "portable" and device.on_cuda()
+        with attending(view), delta.in_use() if fast else nullcontext():
             logits = cast(mx.array, self._module(tokens, cache=caches))
         return logits, list(Layout.states_in(caches))
 
