@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import pkgutil
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from mlx.utils import tree_flatten, tree_map_with_path
 
 from benchmarks.sweep.configs import config_of
 
+_HAS_MODEL = re.compile(r"^(class|from \S+ import) Model\b", re.MULTILINE)
+
 # Parameters that set how fast a recurrent state fades, and values at which it lasts.
 _SLOW_DECAY = {"A_log": -3.0, "dt_bias": -1.0, "recurrent_param": -5.0}
 
@@ -20,11 +23,7 @@ _SLOW_DECAY = {"A_log": -3.0, "dt_bias": -1.0, "recurrent_param": -5.0}
 def architectures() -> list[str]:
     folder = Path(mlx_lm.models.__path__[0])
     names = (module.name for module in pkgutil.iter_modules([str(folder)]))
-    return [
-        name
-        for name in names
-        if any(sign in (folder / f"{name}.py").read_text() for sign in ("class Model(", " Model\n"))
-    ]
+    return [name for name in names if _HAS_MODEL.search((folder / f"{name}.py").read_text())]
 
 
 def random_model(config: dict[str, Any]) -> Any:
