@@ -81,6 +81,7 @@ class Run:
     gateway: psutil.Process
     rng: random.Random
     requests: int
+    kills: int | None
     tally: Tally = field(default_factory=Tally)
     expected: dict[str, list[tuple[Json, Answer]]] = field(default_factory=dict)
     seen: set[psutil.Process] = field(default_factory=set)
@@ -121,7 +122,7 @@ class Run:
     async def kill(self, rng: random.Random, every: float, signals: list[signal.Signals]) -> None:
         """Never two loads of one model in a row: a model that never loads is rightly failed."""
         spared: set[str] = set()
-        while True:
+        while sum(self.tally.counts[number.name] for number in {*signals}) != self.kills:
             await asyncio.sleep(every * rng.uniform(0.5, 1.5))
             workers = [worker for worker in (await self.status())["workers"] if worker["pid"]]
             spared -= {worker["model"] for worker in workers if worker["state"] == "ready"}
@@ -184,7 +185,13 @@ class Run:
 
 
 async def chaos(
-    folder: Path, requests: int, clients: int, seed: int, every: float, freeze: bool
+    folder: Path,
+    requests: int,
+    clients: int,
+    seed: int,
+    every: float,
+    kills: int | None,
+    freeze: bool,
 ) -> Json:
     for name, layers in _LAYERS.items():
         write_checkpoint(folder / name, SHAPES["tiny"] | {"num_hidden_layers": layers})
@@ -198,7 +205,7 @@ async def chaos(
         launch(command, folder / "log") as (url, pid),
         httpx2.AsyncClient(base_url=url, timeout=300, limits=limits, trust_env=False) as http,
     ):
-        run = Run(http, psutil.Process(pid), random.Random(seed), requests)
+        run = Run(http, psutil.Process(pid), random.Random(seed), requests, kills)
         await run.record_undisturbed()
         descriptors = [await run.settle()]
         began = time.monotonic()
@@ -229,6 +236,7 @@ async def chaos(
 @click.option("--clients", default=64, show_default=True)
 @click.option("--seed", default=0, show_default=True)
 @click.option("--every", default=4.0, show_default=True, help="Mean seconds between kills.")
+@click.option("--kills", type=click.IntRange(0), help="Stop killing after this many.")
 @click.option(
     "--freeze/--no-freeze",
     default=True,

@@ -44,30 +44,40 @@ def longest_gap(times: list[float]) -> float:
     return max(later - earlier for earlier, later in pairwise(times))
 
 
+async def replacement_load(http: httpx2.AsyncClient, dead: int) -> float:
+    """Seconds from the spawn of the next worker until it is ready."""
+    spawned = None
+    while True:
+        workers = (await http.get("/status")).json()["workers"]
+        worker = next(worker for worker in workers if worker["model"] == "victim")
+        if worker["pid"] not in (None, dead):
+            spawned = spawned or time.monotonic()
+            if worker["state"] == "ready":
+                return time.monotonic() - spawned
+        await asyncio.sleep(0.02)
+
+
 async def one_round(http: httpx2.AsyncClient) -> dict[str, float]:
-    """Load and replay are timed beside the other stream too, since they share the machine."""
     beside: list[float] = []
     other = asyncio.create_task(gather(arrivals(http, "other", 1, 16_000), beside))
-    await http.post("/v1/models/victim/unload")
-    began = time.monotonic()
     pid = (await http.post("/v1/models/victim/load")).json()["pid"]
-    loaded = time.monotonic()
+    began = time.monotonic()
     replayed, *_ = [at async for at in arrivals(http, "victim", _PROMPT_TOKENS + _BEFORE_KILL, 1)]
-    beside.clear()
     times = []
     async with aclosing(arrivals(http, "victim", _PROMPT_TOKENS, 4 * _BEFORE_KILL)) as stream:
         async for moment in stream:
             times.append(moment)
             if len(times) == _BEFORE_KILL:
                 os.kill(pid, signal.SIGKILL)
+                loading = asyncio.create_task(replacement_load(http, pid))
     if not other.cancel():
         raise click.ClickException("the other model's stream ended before the victim's")
-    pause = longest_gap(times)
+    load, replay, pause = await loading, replayed - began, longest_gap(times)
     return {
-        "load": loaded - began,
-        "replay": replayed - loaded,
+        "load": load,
+        "replay": replay,
         "pause": pause,
-        "excess": pause - (replayed - began),
+        "excess": pause - load - replay,
         "other_pause": longest_gap([*beside, time.monotonic()]),
     }
 

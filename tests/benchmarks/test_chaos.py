@@ -3,9 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+FLAGS = ["--requests=200", "--clients=16", "--every=1.5", "--kills=3", "--seed=1"]
+
 
 def test_a_short_chaos_run_has_no_fault():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--requests=200", "--every=2", "--seed=1"]
+    command = [sys.executable, "-m", "benchmarks.chaos", *FLAGS]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     figures = json.loads(result.stdout)
