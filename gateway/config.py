@@ -27,6 +27,12 @@ MAX_QUEUE = 1024  # choices running or waiting, for each model
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 
+TOOL_FORMATS = (
+    *("hermes", "qwen_xml", "glm", "llama3", "mistral", "gemma4", "harmony", "plain"),
+    *("function_gemma", "kimi_k2", "kimi_k3", "longcat", "minicpm5", "minimax_m2", "muse_spark"),
+    "pythonic",
+)
+
 
 def _setting(default: Any, read: Callable[[Any], Any], **metadata: bool) -> Any:
     """A field that the settings file can set. `own` keeps it to one model's table."""
@@ -44,6 +50,7 @@ class ModelSettings:
     aliases: tuple[str, ...] = _setting((), values.several(values.text), own=True)
     adapter: Path | None = _setting(None, values.path, own=True)
     trust_remote_code: bool = _setting(False, values.switch, own=True)
+    tool_format: str | None = _setting(None, values.one_of(TOOL_FORMATS), own=True)
     sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # its defaults
 
 

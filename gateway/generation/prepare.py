@@ -10,7 +10,6 @@ from gateway.fleet.model import Serving
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import resolve, seed_for
 from gateway.text.conversation import Conversation
-from gateway.text.lark import Lark
 from gateway.text.syntax import Syntax
 from gateway.text.tokenizer import Tokenizer
 from protocol.frames import Generate, Thinking
@@ -61,7 +60,7 @@ def prepare(request: Request, serving: Serving) -> list[Order]:
 
 def _constrain(frame: Generate, syntax: Syntax, tokenizer: Tokenizer) -> Generate:
     conversation = syntax.conversation
-    frame = replace(frame, grammar=syntax.grammar(Lark(tokenizer.controls)))
+    frame = replace(frame, grammar=syntax.grammar(tokenizer.controls))
     if frame.grammar and frame.ignore_eos:
         raise Invalid(
             "a reply under a schema has an end; leave `ignore_eos` out", param="ignore_eos"

@@ -10,6 +10,7 @@ from gateway.config import ModelSettings
 from gateway.text.loading import load_text
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
+from gateway.text.tools.catalog import FORMATS
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ def read_checkpoint(folder: Path, settings: ModelSettings | None = None) -> Chec
     if not folder.is_dir():  # transformers would take it for a Hub id
         raise FileNotFoundError("there is no such folder")
     tokenizer, template = load_text(folder, trust_remote_code=settings.trust_remote_code)
+    if settings.tool_format:
+        template.tool_format = FORMATS[settings.tool_format]
     return Checkpoint(tokenizer, template, _sampling(folder, settings))
 
 

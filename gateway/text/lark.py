@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Mapping
 
-from llguidance import LLMatcher
-
+from gateway.errors import Invalid
 from gateway.text.conversation import Schema
 
+_MAX_LENGTH = 4 * 1024**2
 _ANY = "/(?s:.*)/"
 _COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _INDENTED = {"whitespace_pattern": r"[ \t\n]{1,40}"}
@@ -20,18 +20,15 @@ class Lark:
         """`controls` are the tokens that llguidance never matches with text, by their names."""
         self._controls = controls
         self._rules: list[str] = []
+        self._length = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join(["%llguidance {}", f"start: {start}", *self._rules])
 
-    def problem(self, start: str) -> str:
-        """Why llguidance would refuse the grammar, if it would. This needs no vocabulary."""
-        return LLMatcher.validate_grammar(self.grammar(start))
-
-    def blank_copy(self) -> "Lark":
-        return Lark(self._controls)
-
     def rule(self, body: str, name: str = "rule", options: str = "") -> str:
+        self._length += len(body)
+        if self._length > _MAX_LENGTH:
+            raise Invalid("the schemas are too large to enforce; send fewer or smaller ones")
         name = f"{name}_{len(self._rules)}"
         self._rules.append(f"{name}{options}: {body}")
         return name

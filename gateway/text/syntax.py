@@ -1,16 +1,16 @@
 """What one reply may look like: the parser that reads it, and the grammar that holds it to that."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from gateway.errors import Invalid, quote
-from gateway.text.conversation import Conversation, Tool
+from gateway.text.conversation import Conversation, Schema, Tool
 from gateway.text.lark import Lark
 from gateway.text.reader import Reader
 from gateway.text.reasoning import Block
 from gateway.text.scanner import Reading
 from gateway.text.tools.format import Format
-
-_PROBLEM_LENGTH = 300
+from gateway.text.vetting import problems
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class Syntax:
                 reader.say(blank)
         yield from self.format.read(reader, json_answer=self.conversation.output is not None)
 
-    def grammar(self, lark: Lark) -> str:
+    def grammar(self, controls: Mapping[str, int]) -> str:
         """Empty if the reply is free. Slow, so call it in a thread."""
-        conversation, form = self.conversation, self.format
+        conversation = self.conversation
         if not conversation.guided:
             return ""
         if conversation.prefill and (conversation.must_call or conversation.output is not None):
@@ -57,42 +57,49 @@ class Syntax:
                 "leave one of them out",
                 param="messages",
             )
-        rules = [self._call(lark, tool) for tool in conversation.callable]
-        call = lark.either(*rules) if rules else ""
-        json_answer = conversation.output is not None
-        calls = [form.calls_rule(lark, call, json_answer=json_answer)] if call else []
-        if conversation.must_call:
-            body = f"{lark.BLANK} {calls[0]}"
-        elif conversation.output is None:
+        grammar = self._grammar(Lark(controls), conversation.callable)
+        if problems([grammar])[0]:
+            grammar = self._grammar(Lark(controls), self._enforceable())
+            _refuse(problems([grammar])[0], "the schemas together", "tools")
+        return grammar
+
+    def _enforceable(self) -> list[Tool]:
+        """The tools, without the schemas that llguidance refuses, where those aren't binding."""
+        tools, output = self.conversation.callable, self.conversation.output
+        if output is not None:
+            _refuse(problems([_alone(output)])[0], "the schema of the output", "response_format")
+        kept = []
+        grammars = [_alone(tool.schema | {"type": "object"}) for tool in tools]
+        for tool, problem in zip(tools, problems(grammars), strict=True):
+            if tool.strict:
+                _refuse(problem, f"the schema of the tool {quote(tool.name)}", "tools")
+            kept.append(Tool(tool.name, schema={}) if problem else tool)
+        return kept
+
+    def _grammar(self, lark: Lark, tools: Sequence[Tool]) -> str:
+        form, output = self.format, self.conversation.output
+        call = lark.either(*(form.call_rule(lark, tool) for tool in tools)) if tools else ""
+        choices = [form.calls_rule(lark, call, json_answer=output is not None)] if tools else []
+        if self.conversation.must_call:
+            body = f"{lark.BLANK} {choices[0]}"
+        elif output is None:
             body = form.free_rule(lark, call)
         else:
-            answer = lark.json(conversation.output, indented=True)
-            _check(lark.problem(answer), "the schema of the output", "response_format")
-            answer = f"{lark.literal(form.before_answer)} {answer}"
-            body = f"{lark.BLANK} {lark.either(answer, *calls)}"
-        start = self._after_thought(lark, lark.rule(body))
-        _check(lark.problem(start), "these schemas together", "tools")
-        return lark.grammar(start)
-
-    def _after_thought(self, lark: Lark, body: str) -> str:
+            answer = f"{lark.literal(form.before_answer)} {lark.json(output, indented=True)}"
+            body = f"{lark.BLANK} {lark.either(answer, *choices)}"
         if not self.block:
-            return body
-        thought = f"{lark.through(self.block.closing)} {lark.literal(self.format.after_thought)}"
-        if self.opened:
-            return f"{thought} {body}"
-        return f"({lark.BLANK} {lark.literal(self.block.opening)} {thought})? {body}"
-
-    def _call(self, lark: Lark, tool: Tool) -> str:
-        """A tool that isn't strict is held to its schema too, where llguidance can do that."""
-        trial = lark.blank_copy()
-        if problem := trial.problem(trial.json(tool.schema | {"type": "object"})):
-            if tool.strict:
-                _check(problem, f"the schema of the tool {quote(tool.name)}", "tools")
-            tool = Tool(tool.name, schema={})
-        return self.format.call_rule(lark, tool)
+            return lark.grammar(body)
+        thought = f"{lark.through(self.block.closing)} {lark.literal(form.after_thought)}"
+        if not self.opened:
+            thought = f"({lark.BLANK} {lark.literal(self.block.opening)} {thought})?"
+        return lark.grammar(f"{thought} {body}")
 
 
-def _check(problem: str, subject: str, param: str) -> None:
+def _alone(schema: Schema) -> str:
+    lark = Lark({})
+    return lark.grammar(lark.json(schema))
+
+
+def _refuse(problem: str, subject: str, param: str) -> None:
     if problem:
-        cause = problem.partition("\n")[0][:_PROBLEM_LENGTH]
-        raise Invalid(f"{subject} can't be enforced: {cause}; simplify or mend it", param=param)
+        raise Invalid(f"{subject} can't be enforced: {problem}; mend or simplify it", param=param)

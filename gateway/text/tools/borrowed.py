@@ -7,6 +7,7 @@ import sys
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from gateway.text.conversation import Conversation, Tool
 from gateway.text.lark import Lark
@@ -14,6 +15,7 @@ from gateway.text.reader import Reader
 from gateway.text.scanner import Malformed, Reading
 from gateway.text.tools import values
 from gateway.text.tools.format import Format, with_ids
+from gateway.text.tools.parameters import Parameter
 
 _PACKAGE = "_mlx_lm_tool_parsers"
 
@@ -54,8 +56,7 @@ class Borrowed(Format):
         try:
             found = self._module.parse_tool_call("".join(parts), tools)
             calls = [
-                (call["name"].strip(), json.dumps(call["arguments"]))
-                for call in (found if isinstance(found, list) else [found])
+                _typed(reader, call) for call in (found if isinstance(found, list) else [found])
             ]
         except Exception as error:  # they raise whatever the text leads them to
             raise Malformed from error
@@ -68,3 +69,13 @@ class Borrowed(Format):
 
     def call_rule(self, lark: Lark, tool: Tool) -> str:
         raise NotImplementedError("a call that must be enforced is asked for in the plain format")
+
+
+def _typed(reader: Reader, call: dict[str, Any]) -> tuple[str, str]:
+    """Some of the parsers make a number of any string that looks like one."""
+    name, arguments = call["name"].strip(), call["arguments"]
+    schema = reader.tools.get(name, Tool(name)).schema
+    for key, value in arguments.items():
+        if not isinstance(value, str) and Parameter(schema, key).types == {"string"}:
+            arguments[key] = json.dumps(value)
+    return name, json.dumps(arguments)

@@ -89,6 +89,14 @@ def one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
             yield from strays
 
 
+def text_as_reasoning(message: Message) -> Message:
+    """For templates that have no place for text before a call."""
+    if not message.tool_calls:
+        return message
+    reasoning = "\n\n".join(filter(None, [message.reasoning, message.content]))
+    return replace(message, content="", reasoning=reasoning)
+
+
 def with_ids(conversation: Conversation, ids: dict[str, str]) -> Conversation:
     """For templates that give the ids of calls a meaning."""
     messages = [

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from gateway.text.conversation import Conversation, Message, Tool
+from gateway.text.conversation import Conversation, Tool
 from gateway.text.lark import Lark
 from gateway.text.reader import NAME, Reader
 from gateway.text.scanner import Reading
 from gateway.text.tools import envelope, parameters
-from gateway.text.tools.format import Format
+from gateway.text.tools.format import Format, text_as_reasoning
 from gateway.text.tools.values import GEMMA_QUOTE
 
 _CLOSER = "<tool_call|>"
@@ -22,13 +22,7 @@ class Gemma4(Format):
 
     def adapt(self, conversation: Conversation) -> Conversation:
         """Its templates put a message's text after the results of its calls, and end the turn."""
-        messages = []
-        for message in conversation.messages:
-            if message.content and message.tool_calls:
-                messages.append(replace(message, tool_calls=()))
-                message = Message("assistant", "", tool_calls=message.tool_calls)
-            messages.append(message)
-        return replace(conversation, messages=messages)
+        return replace(conversation, messages=[*map(text_as_reasoning, conversation.messages)])
 
     def read_call(self, reader: Reader) -> Reading[None]:
         yield from reader.expect("call:")

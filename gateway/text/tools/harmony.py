@@ -9,7 +9,7 @@ from gateway.text.reader import NAME, Reader
 from gateway.text.reasoning import Block
 from gateway.text.scanner import Malformed, Reading
 from gateway.text.tools import envelope
-from gateway.text.tools.format import Format, one_call_a_turn
+from gateway.text.tools.format import Format, one_call_a_turn, text_as_reasoning
 
 _STARTS = ("<|start|>", "<|channel|>")
 _HANDOVERS = ("<|call|>", "<|return|>")
@@ -29,14 +29,8 @@ class Harmony(Format):
     before_answer = "<|channel|>final<|message|>"
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        """Before a call, its template takes reasoning or text but not both."""
-        messages = [
-            replace(m, content="", reasoning="\n\n".join(filter(None, [m.reasoning, m.content])))
-            if m.tool_calls
-            else m
-            for m in one_call_a_turn(conversation.messages)
-        ]
-        return replace(conversation, messages=messages)
+        messages = map(text_as_reasoning, one_call_a_turn(conversation.messages))
+        return replace(conversation, messages=[*messages])
 
     def read(self, reader: Reader, *, json_answer: bool) -> Reading[None]:
         while True:

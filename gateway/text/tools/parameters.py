@@ -62,7 +62,8 @@ class Parameter:
             value = lark.either(*(lark.literal(quote + each + quote) for each in choices))
         else:
             own = _moved(properties(self.tool)[self.name])
-            value = lark.json({"allOf": [own], "$defs": {"arguments": _moved(self.tool)}})
+            needed = {"arguments": _moved(self.tool)} if _ROOT in str(own) else {}
+            value = lark.json({"allOf": [own], "$defs": needed})
         return f"{value} {lark.literal(closer)}"
 
     def _branches(self) -> Iterator[Schema]:

@@ -1,0 +1,47 @@
+"""Asks llguidance whether it takes a grammar, in a child process, which is this file.
+
+A long chain of `$ref` overflows its stack, and that must not be the gateway's.
+"""
+
+import hashlib
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+
+_SECONDS = 10
+_REMEMBERED = 4096
+_LENGTH = 300
+
+_verdicts: dict[bytes, str] = {}  # agents send the same schemas with every turn
+
+
+def problems(grammars: Sequence[str]) -> list[str]:
+    """Why llguidance would refuse each, or "". Slow the first time, so call it in a thread."""
+    digests = [hashlib.sha256(grammar.encode()).digest() for grammar in grammars]
+    known = [_verdicts.get(digest) for digest in digests]
+    if None not in known:
+        return [verdict or "" for verdict in known]
+    try:
+        printed = subprocess.check_output(
+            [sys.executable, "-P", __file__],
+            input=json.dumps(grammars).encode(),
+            stderr=subprocess.DEVNULL,
+            timeout=_SECONDS,
+        )
+    except subprocess.SubprocessError:
+        return ["it is too large or too deeply nested"] * len(grammars)
+    verdicts: list[str] = json.loads(printed)
+    if len(_verdicts) > _REMEMBERED:
+        _verdicts.clear()
+    _verdicts.update(zip(digests, verdicts, strict=True))
+    return verdicts
+
+
+if __name__ == "__main__":
+    from llguidance import LLMatcher
+
+    reports = (LLMatcher.validate_grammar(grammar) for grammar in json.load(sys.stdin))
+    # What follows its first line is the grammar, which the client never saw.
+    causes = (report.partition("\n")[0].rpartition("JSON schema: ")[2] for report in reports)
+    json.dump([cause[:_LENGTH] for cause in causes], sys.stdout)
