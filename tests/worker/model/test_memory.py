@@ -9,10 +9,12 @@ MB = 1 << 20
 
 def test_pages_behind_the_window_are_freed(tmp_path):
     build.write(tmp_path, "recurrent_gemma", num_hidden_layers=2)  # its attention all slides
-    with Worker(tmp_path, "--kv-memory", "16KB") as worker:  # 128 tokens' worth
+    with Worker(tmp_path, "--kv-memory", "16KB") as worker:  # 128 tokens' worth, which is the pool's cap
+        worker.generate(request([1], 1))
+        idle = worker.loads[-1].memory_bytes
         asked = request(prompt(300), 200)
         Reference(tmp_path).check(asked, *worker.generate(asked))
-        assert worker.loads[-1].memory_bytes < worker.ready.weight_bytes + 48 * 1024
+        assert worker.loads[-1].memory_bytes < idle + 32 * 1024  # half of what 500 tokens take
 
 
 def test_memory_is_flat_over_a_long_recurrent_reply(tmp_path):
