@@ -69,7 +69,9 @@ class Ledger:
                 return 0, 0
             if model.idle_seconds >= _LULL_SECONDS:
                 return 1, model.used_at
-            return 2, model.turn_ends
+            if model.evicting:  # changing victim would let this one take on more work
+                return 2, 0
+            return (3, model.used_at) if model.idle_seconds else (4, model.turn_ends)
 
         victims = sorted(self.held.keys() - self._pinned().keys(), key=order)
         for model in reversed(victims.copy()):

@@ -145,7 +145,7 @@ class Model:
             case Trying():
                 worker.trying = frame.attention
             case Ready() if worker.ready is None:
-                worker.ready = frame
+                worker.ready, self.used_at = frame, time.monotonic()
                 log.info(
                     "%s is ready: context %d, %s attention",
                     self.name,

@@ -162,7 +162,7 @@ class Supervisor:
             elif stall := _count_silence(model, self._settings):
                 return stall
             elif model.serving and model.turn_ends == math.inf:
-                now = model.used_at = time.monotonic()
+                now = time.monotonic()
                 model.turn_ends = now + max(_TURN_SECONDS, _TURN_LOADS * (now - began))
                 model.preload = False
             elif model.idle_seconds > _SETTLED_SECONDS and len(model.ladder.avoided()) < avoided:
