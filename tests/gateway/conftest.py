@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support import dialects
 from tests.support.gateway import Gateway
 from tests.support.models import TEMPLATE, write_model
 from tests.support.puppet import write_puppet
@@ -41,5 +42,14 @@ def puppet(tmp_path_factory):
 @pytest.fixture(scope="session")
 def gateway(tiny, puppet):
     with Gateway(f"tiny={tiny}", f"puppet={puppet}", "--kv-memory", "64MB") as gateway:
+        yield gateway
+        assert "Traceback" not in gateway.log
+
+
+@pytest.fixture(scope="session")
+def agent_gateway(tmp_path_factory):
+    """With a key, and one puppet that thinks and calls tools."""
+    folder = dialects.write_scripted(tmp_path_factory.mktemp("agent"))
+    with Gateway(f"org/agent={folder}", "--kv-memory", "64MB", api_key=dialects.KEY) as gateway:
         yield gateway
         assert "Traceback" not in gateway.log

@@ -61,7 +61,7 @@ class MessageRenderer:
             case CallArguments():
                 return self._delta("input_json_delta", partial_json=event.text)
             case CallEnded():
-                return self._stop()
+                return self._stop(whole_call=True)
             case Started():  # how much is cached is not known yet; `message_delta` corrects it
                 message = self._message(event, [], Usage(event.prompt_tokens, 0, 0))
                 return sse.typed("message_start", message=message)
@@ -69,8 +69,7 @@ class MessageRenderer:
                 return sse.typed("ping")
             case Finished():
                 self._ending = _ending(event)
-                # A call that was cut short never stops: that is a client's cue to run it.
-                return b"" if self._open == "tool_use" else self._stop()
+                return self._stop()
             case Usage():
                 delta = sse.typed("message_delta", delta=self._ending, usage=_usage(event))
                 return delta + sse.typed("message_stop")
@@ -98,9 +97,10 @@ class MessageRenderer:
     def _delta(self, kind: str, **fields: str) -> bytes:
         return sse.typed("content_block_delta", index=self._index, delta={"type": kind, **fields})
 
-    def _stop(self) -> bytes:
+    def _stop(self, *, whole_call: bool = False) -> bytes:
+        """A call that was cut short or garbled never stops: that is a client's cue to run it."""
         kind, self._open = self._open, None
-        if kind is None:
+        if kind is None or (kind == "tool_use" and not whole_call):
             return b""
         last = self._delta("signature_delta", signature=_SIGNATURE) if kind == "thinking" else b""
         return last + sse.typed("content_block_stop", index=self._index)

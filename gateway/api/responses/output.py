@@ -25,8 +25,7 @@ class Item(ABC):
         return "".join(self._pieces)
 
     @abstractmethod
-    def json(self, status: str) -> Json:
-        """The item as it stands, but for its id and status."""
+    def json(self, status: str) -> Json: ...
 
     def open(self) -> list[Step]:
         return []
@@ -45,8 +44,9 @@ class _Prose(Item):
     @abstractmethod
     def part(self) -> Json: ...
 
-    def content(self, status: str) -> list[Json]:
-        return [] if status == "in_progress" else [self.part()]
+    def json(self, status: str) -> Json:
+        content = [] if status == "in_progress" else [self.part()]
+        return {"id": self.id, "status": status, "content": content}
 
     def open(self) -> list[Step]:
         return [("content_part.added", {"content_index": 0, "part": self.part()})]
@@ -70,7 +70,7 @@ class Thought(_Prose):
         return {"type": "reasoning_text", "text": self.text}
 
     def json(self, status: str) -> Json:
-        return {"type": "reasoning", "summary": [], "content": self.content(status)}
+        return {"type": "reasoning", "summary": []} | super().json(status)
 
 
 class Speech(_Prose):
@@ -85,7 +85,7 @@ class Speech(_Prose):
         return {"type": "output_text", "text": self.text, "annotations": [], "logprobs": logprobs}
 
     def json(self, status: str) -> Json:
-        return {"type": "message", "role": "assistant", "content": self.content(status)}
+        return {"type": "message", "role": "assistant"} | super().json(status)
 
     def push(self, text: str, logprobs: Sequence[TokenLogprobs] = ()) -> list[Step]:
         scores = [
@@ -101,12 +101,12 @@ class Call(Item):
 
     def __init__(self, call_id: str, tool: Offered) -> None:
         super().__init__()
-        self._head = {"type": self.TYPE, "call_id": call_id, "name": tool.name}
+        self._head = {"id": self.id, "type": self.TYPE, "call_id": call_id, "name": tool.name}
         if tool.namespace:
             self._head["namespace"] = tool.namespace
 
     def json(self, status: str) -> Json:
-        return self._head | {self.FIELD: self.text}
+        return self._head | {self.FIELD: self.text, "status": status}
 
     def close(self) -> list[Step]:
         return [(f"{self.EVENT}.done", {self.FIELD: self.text})]
@@ -119,6 +119,9 @@ class CustomCall(Call):
     def __init__(self, call_id: str, tool: Offered) -> None:
         super().__init__(call_id, tool)
         self._input = FreeText()
+
+    def json(self, status: str) -> Json:
+        return self._head | {self.FIELD: self.text}  # OpenAI gives this kind no status
 
     def push(self, text: str) -> list[Step]:
         return self._release(self._input.push(text))

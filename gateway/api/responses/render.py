@@ -30,7 +30,8 @@ class ResponseRenderer:
         self._tools = tools
         self._sequence = -1
         self._item: Item | None = None  # the one being written
-        self._output: list[Json] = []  # those before it
+        self._index = -1  # of that item, among those that were added
+        self._output: list[Json] = []  # those that are done
         self._status = "completed"  # what it will be
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(12)}",
@@ -40,7 +41,6 @@ class ResponseRenderer:
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "metadata": body.metadata or {},
@@ -86,7 +86,7 @@ class ResponseRenderer:
                 tool = self._tools.get(event.name) or Offered(Tool(event.name), event.name)
                 return self._open((CustomCall if tool.custom else Call)(event.id, tool))
             case CallEnded():
-                return self._close("completed")
+                return self._close("completed", whole_call=True)
             case Started():
                 self._response["model"] = event.model
                 return self._report("created", "in_progress")
@@ -96,19 +96,19 @@ class ResponseRenderer:
                 if event.reason == "length":
                     self._status = "incomplete"
                     self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-                # A call that was cut short is never done: Codex would run it whatever its status.
-                return [] if isinstance(self._item, Call) else self._close(self._status)
+                return self._close(self._status)
             case Usage():
                 self._response |= {"status": self._status, "usage": _usage(event)}
                 return self._report(self._status)
 
     def _open(self, item: Item) -> list[Step]:
         steps = self._close("completed")
-        self._item = item
+        self._item, self._index = item, self._index + 1
         return [*steps, self._mark("added", item, "in_progress"), *self._within(item.open())]
 
-    def _close(self, status: str) -> list[Step]:
-        if self._item is None:
+    def _close(self, status: str, *, whole_call: bool = False) -> list[Step]:
+        """A call that was cut short or garbled is never done: Codex runs one of any status."""
+        if self._item is None or (isinstance(self._item, Call) and not whole_call):
             return []
         steps = [*self._within(self._item.close()), self._mark("done", self._item, status)]
         self._output.append(steps[-1][1]["item"])
@@ -116,12 +116,11 @@ class ResponseRenderer:
         return steps
 
     def _mark(self, stage: str, item: Item, status: str) -> Step:
-        json = {"id": item.id, "status": status} | item.json(status)
-        return f"output_item.{stage}", {"output_index": len(self._output), "item": json}
+        return f"output_item.{stage}", {"output_index": self._index, "item": item.json(status)}
 
     def _within(self, steps: list[Step]) -> list[Step]:
         assert self._item
-        place = {"item_id": self._item.id, "output_index": len(self._output)}
+        place = {"item_id": self._item.id, "output_index": self._index}
         return [(kind, place | fields) for kind, fields in steps]
 
     def _report(self, *kinds: str) -> list[Step]:

@@ -1,0 +1,90 @@
+import json
+
+from gateway.api.body import decode
+from gateway.api.messages.body import Prompt
+from gateway.text.conversation import Message, Thinking, ToolCall
+
+
+def read(*turns, **fields):
+    messages = [{"role": role, "content": content} for role, content in turns]
+    return decode(json.dumps({"messages": messages} | fields).encode(), Prompt).conversation()
+
+
+def text(*texts):
+    return [{"type": "text", "text": each} for each in texts]
+
+
+def tool(name, **fields):
+    return {"name": name, "input_schema": {"type": "object"}} | fields
+
+
+def test_system_turns_stay_in_place_as_user_text_without_what_changes_each_turn():
+    counter = "<total_tokens>14999000 tokens left</total_tokens>"
+    conversation = read(
+        ("user", "Hi"),
+        ("system", text(f"It is Monday.\n\n{counter}")),
+        ("assistant", "Hello"),
+        ("user", counter),
+        ("system", counter),
+        system=text("x-anthropic-billing-header: cc_version=2.1;", "One.", "Two.", counter),
+    )
+    assert conversation.messages == [
+        Message("system", "One.\n\nTwo."),
+        Message("user", "Hi\n\nIt is Monday."),
+        Message("assistant", "Hello", tool_calls=[]),
+        Message("user", counter),  # the user's own words
+    ]
+
+
+def test_a_history_keeps_its_reasoning_calls_and_results():
+    reply = [
+        {"type": "thinking", "thinking": "Hm.", "signature": "x"},
+        {"type": "redacted_thinking", "data": "x"},
+        *text("Looking."),
+        *({"type": "tool_use", "id": id, "name": "f", "input": {"é": 2**70}} for id in "ab"),
+    ]
+    results = [
+        *text("Go on."),
+        {"type": "tool_result", "tool_use_id": "a"},
+        {"type": "tool_result", "tool_use_id": "b", "content": text("No."), "is_error": True},
+    ]
+    conversation = read(("user", "Hi"), ("assistant", reply), ("user", results))
+    calls = [ToolCall(id, "f", f'{{"é": {2**70}}}') for id in "ab"]
+    assert conversation.messages[1:] == [
+        Message("assistant", "Looking.", reasoning="Hm.", tool_calls=calls),
+        Message("tool", "", tool_call_id="a"),
+        Message("tool", "Error: No.", tool_call_id="b"),
+        Message("user", "Go on."),
+    ]
+    assert not conversation.prefill
+
+
+def test_a_deferred_tool_is_shown_last_once_it_is_loaded():
+    tools = [*(tool(name, defer_loading=True) for name in "abc"), tool("search")]
+    found = [{"type": "tool_reference", "tool_name": "c"}]
+    added = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "a"}}
+    turns = [
+        ("user", "Hi"),
+        ("user", [{"type": "tool_result", "tool_use_id": "1", "content": found}]),
+        ("system", [added]),
+    ]
+    shown = [[each.name for each in read(*turns[:n], tools=tools).tools] for n in (1, 2, 3)]
+    assert shown == [["search"], ["search", "c"], ["search", "c", "a"]]
+
+
+def test_hosted_tools_are_skipped_and_with_a_hosted_search_nothing_is_deferred():
+    search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    conversation = read(("user", "Hi"), tools=[search, tool("a", defer_loading=True)])
+    assert [each.name for each in conversation.tools] == ["a"]
+
+
+def test_the_switches_are_passed_on():
+    conversation = read(
+        ("user", "Hi"),
+        thinking={"type": "enabled", "budget_tokens": 1024},
+        output_config={"effort": "low"},
+        output_format={"type": "json_object"},
+        tool_choice={"type": "none"},
+    )
+    assert conversation.thinking == Thinking(True, "low", 1024)
+    assert (conversation.output, conversation.tool_choice) == ({"type": "object"}, "none")

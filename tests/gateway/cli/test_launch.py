@@ -1,0 +1,115 @@
+import json
+import socket
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from gateway.cli.agents import AGENTS, Target
+from tests.support.dialects import KEY
+
+MODEL = "org/agent"
+REPORTER = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps([sys.argv[1:], dict(os.environ)]))
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Runs `gateway launch` where each agent is a program that reports how it was started."""
+    for folder in ("bin", "home"):
+        (tmp_path / folder).mkdir()
+    for agent in AGENTS:
+        (tmp_path / "bin" / agent).write_text(REPORTER)
+        (tmp_path / "bin" / agent).chmod(0o755)
+
+    def launch(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, "-P", "-m", "gateway", "launch", *map(str, arguments)],
+            env={"HOME": str(tmp_path / "home"), "PATH": str(tmp_path / "bin")} | variables,
+            cwd=tmp_path / "home",
+            capture_output=True,
+            text=True,
+        )
+
+    yield launch
+    assert [*(tmp_path / "home").iterdir()] == []
+
+
+def started(done):
+    assert done.returncode == 7, done.stderr
+    arguments, variables = json.loads(done.stdout)
+    assert KEY not in str(arguments)
+    return arguments, variables
+
+
+def test_claude_gets_the_only_model_its_context_and_the_key(launch, agent_gateway):
+    done = launch(
+        *("claude", "--url", f"{agent_gateway.url}/v1/", "--", "-p", "a b; $HOME"),
+        ROOTSTOCK_API_KEY=KEY,
+        ANTHROPIC_API_KEY="the user's own",
+        NO_PROXY="intranet",
+    )
+    (flag, settings, *passed), variables = started(done)
+    assert (flag, passed) == ("--settings", ["-p", "a b; $HOME"])
+    assert json.loads(settings)["env"].items() <= variables.items()
+    assert variables.items() >= {
+        ("ANTHROPIC_BASE_URL", agent_gateway.url),
+        ("ANTHROPIC_AUTH_TOKEN", KEY),
+        ("ANTHROPIC_API_KEY", ""),
+        ("ANTHROPIC_DEFAULT_HAIKU_MODEL", MODEL),
+        ("CLAUDE_CODE_MAX_CONTEXT_TOKENS", "4096"),
+        ("NO_PROXY", "intranet,127.0.0.1"),
+    }
+    assert "context of 4096 tokens" in done.stderr
+
+
+def test_codex_finds_the_gateway_by_the_settings_file(launch, agent_gateway, tmp_path):
+    (tmp_path / "config.toml").write_text(f'port = {agent_gateway.port}\napi_key = "{KEY}"\n')
+    arguments, variables = started(launch("codex", "--model", MODEL, ROOTSTOCK_HOME=str(tmp_path)))
+    settings = tomllib.loads("\n".join(arguments[1::2]))
+    provider = settings["model_providers"][settings["model_provider"]]
+    assert (settings["model"], settings["model_context_window"]) == (MODEL, 4096)
+    assert (provider["base_url"], variables[provider["env_key"]]) == (
+        f"{agent_gateway.url}/v1",
+        KEY,
+    )
+
+
+def test_opencode_finds_it_by_a_port_flag_which_beats_a_variable(launch, agent_gateway):
+    flags = ("--port", agent_gateway.port, "--api-key", KEY)
+    _, variables = started(launch("opencode", *flags, ROOTSTOCK_URL=f"{agent_gateway.url}/other"))
+    settings = json.loads(variables["OPENCODE_CONFIG_CONTENT"])
+    provider = settings["provider"]["rootstock"]
+    assert settings["model"] == f"rootstock/{MODEL}"
+    assert provider["options"] == {"baseURL": f"{agent_gateway.url}/v1", "apiKey": KEY}
+    assert provider["models"][MODEL]["limit"] == {"context": 4096, "output": 1024}
+
+
+def test_a_models_name_stays_text():
+    target = Target("http://127.0.0.1", None, 'a"\n🌱{env:HOME}', 4096)
+    codex, opencode = (AGENTS[agent].setup(target) for agent in ("codex", "opencode"))
+    assert tomllib.loads("\n".join(codex.arguments[1::2]))["model"] == target.model
+    (settings,) = opencode.variables.values()
+    assert "{env:" not in settings
+    assert json.loads(settings)["model"] == f"rootstock/{target.model}"
+
+
+def test_each_failure_says_what_to_do(launch, agent_gateway, tmp_path):
+    (tmp_path / "config.toml").write_text(f'api_key = "{KEY}"\n')
+    url = ("--url", agent_gateway.url)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        failures = {
+            "gateway serve": launch("claude", "--port", closed.getsockname()[1]),
+            "needs its API key": launch("claude", *url, ROOTSTOCK_HOME=str(tmp_path)),
+            f"are: {MODEL}": launch("claude", *url, "--api-key", KEY, "--model", "other?"),
+            "npm install -g @openai/codex": launch("codex", *url, PATH=""),
+            "is not a URL": launch("claude", "--url", "localhost:8000"),
+        }
+    for words, done in failures.items():
+        assert done.returncode in (1, 2)
+        assert words in done.stderr.splitlines()[-1]
