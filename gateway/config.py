@@ -42,6 +42,8 @@ def _setting(default: Any, read: Callable[[Any], Any], **metadata: bool) -> Any:
 @dataclass(frozen=True)
 class ModelSettings:
     kv_memory: int | None = _setting(None, values.size)
+    kv_bits: int | None = _setting(None, values.or_off(values.bits, None))
+    speculate: str = _setting("lookup", values.one_of(("lookup", "off")))
     max_context: int | None = _setting(None, values.integer(2))
     attention: Attention | None = _setting(None, values.one_of(LADDER))
     idle_timeout: float | None = _setting(None, values.or_off(values.seconds, None))

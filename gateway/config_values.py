@@ -92,6 +92,12 @@ def integer(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
     return read
 
 
+def bits(value: object) -> int:
+    if _word(value) != "8":
+        raise ValueError(f"expected 8 or off, not {value!r}")
+    return 8
+
+
 def one_of(choices: Collection[str]) -> Callable[[object], str]:
     def read(value: object) -> str:
         if (word := _word(value)) not in choices:

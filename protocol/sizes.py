@@ -18,3 +18,13 @@ def format_size(size: int) -> str:
         if size >= 1024**power:
             return f"{size / 1024**power:.1f} {_UNITS[power].upper()}B"
     return f"{size} B"
+
+
+def scale_count(dim: int) -> int:
+    """The scales of a vector in 8-bit pages: one for every 32 elements, if they divide so."""
+    return 1 if dim % 32 else dim // 32
+
+
+def packed_size(dim: int) -> int:
+    """The bytes of a vector in 8-bit pages, in whole words. 0 for one that is left as it is."""
+    return dim + 4 * -(-scale_count(dim) // 2) if dim >= 8 and dim % 4 == 0 else 0

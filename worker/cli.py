@@ -27,6 +27,9 @@ _ENVIRONMENT = {
     "MLX_CUDA_CONV_CACHE_SIZE": "8192",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
 }
+if sys.platform == "linux":
+    # Measured on CUDA only. Small graphs start the GPU sooner, and a pool isn't a graph's scratch.
+    _ENVIRONMENT |= {"MLX_MAX_OPS_PER_BUFFER": "30", "MLX_MAX_MB_PER_BUFFER": "100000"}
 
 
 @click.command()
@@ -43,6 +46,7 @@ _ENVIRONMENT = {
     help=f"The endpoint in a gateway's /status. Default: the one on port {home.DEFAULT_PORT}.",
 )
 @click.option("--kv-memory", type=parse_size, metavar="SIZE", help="Cap on the KV pool.")
+@click.option("--kv-bits", type=click.Choice([8]), help="Quantise the pages, to hold more tokens.")
 @click.option(
     "--state-memory",
     type=parse_size,

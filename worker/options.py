@@ -9,6 +9,7 @@ from protocol.frames import Attention
 @dataclass(frozen=True)
 class Options:
     kv_memory: int | None = None
+    kv_bits: int | None = None
     state_memory: int | None = None
     scratch_memory: int = 1 << 30
     disk_cache: int = 20 << 30

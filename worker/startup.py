@@ -1,6 +1,7 @@
 """From a checkpoint's folder to an engine that is ready to serve."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from protocol.frames import LADDER, Attention, Output, Ready
@@ -36,8 +37,9 @@ def start(
     if options.wired:
         device.wire(options.wired)
     model = load(folder, adapter=options.adapter, trust_remote_code=options.trust_remote_code)
+    model = replace(model, kv_bits=options.kv_bits)
     identity = fingerprint.of_model(folder, options.adapter)
-    key = fingerprint.of_probe(identity, device.describe())
+    key = fingerprint.of_probe(f"{identity} {options.kv_bits}", device.describe())
     paths = [options.attention] if options.attention else LADDER
     choice = probe.choose(
         model,

@@ -48,6 +48,8 @@ def _flag(
 @_flag("port", "N", f"Port to listen on; 0 picks a free one. Default: {Settings.port}.")
 @_flag("memory", "SIZE", "The budget of all models together. Default: the device's limit.")
 @_flag("kv-memory", "SIZE", "Each model's KV pool, such as 8GB. Default: a share of the budget.")
+@_flag("kv-bits", "8|off", "Quantise KV pages, so that a pool holds more tokens. Default: off.")
+@_flag("speculate", "lookup|off", "Guess ahead from the prompt, where that pays. Default: lookup.")
 @_flag("max-context", "N", "Cap on the tokens of one request, prompt and reply.")
 @_flag("attention", "|".join(LADDER), "Force an attention path rather than probe for the best.")
 @_flag(

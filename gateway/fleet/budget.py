@@ -94,10 +94,12 @@ def worker_flags(entry: Entry, reservation: Reservation) -> list[str]:
     settings = entry.settings
     options = {
         "kv-memory": reservation.pool,
+        "kv-bits": settings.kv_bits,
         "state-memory": reservation.state or None,
         "scratch-memory": reservation.scratch * 2 // 3,  # the rest is for a step's activations
         "max-context": settings.max_context,
         "attention": settings.attention,
+        "speculate": settings.speculate,
         "adapter": settings.adapter,
         "wired": reservation.total if settings.wired else None,
         "disk-cache": entry.disk_cache,
@@ -114,7 +116,8 @@ class _Needs:
         self.pinned = entry.settings.pinned
         self._given_pool = entry.settings.kv_memory
         config = read_json(entry.folder / "config.json")
-        self._cost = cache_cost(config, float_size(entry.folder))
+        bits = None if entry.settings.attention == "stock" else entry.settings.kv_bits
+        self._cost = cache_cost(config, float_size(entry.folder), bits)
         self._context = min(stated_context(config), entry.settings.max_context or sys.maxsize)
         weights = weight_bytes(entry.folder, entry.settings.adapter)
         self.least = self._reservation(

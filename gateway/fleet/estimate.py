@@ -8,6 +8,8 @@ worker divides the bytes that it is given by the true cost.
 from dataclasses import dataclass
 from typing import Any
 
+from protocol.sizes import packed_size
+
 Config = dict[str, Any]
 
 _FULL, _SLIDING, _RECURRENT = "full_attention", "sliding_attention", "recurrent"
@@ -58,14 +60,18 @@ class CacheCost:
 _UNKNOWN = CacheCost(128 * 1024)  # an 8B Llama's
 
 
-def cache_cost(config: Config, float_size: int) -> CacheCost:
+def cache_cost(config: Config, float_size: int, kv_bits: int | None = None) -> CacheCost:
+    def token_bytes(kind: str) -> int:
+        heads, *widths = _token_shape(config, kind)
+        return int(heads * sum((kv_bits and packed_size(n)) or n * float_size for n in widths))
+
     try:
         config = _normalised(config)
         kinds = _layer_kinds(config)
         full, sliding, recurrent = map(kinds.count, (_FULL, _SLIDING, _RECURRENT))
         return CacheCost(
-            full and int(full * _token_values(config, _FULL) * float_size),
-            sliding and int(sliding * _token_values(config, _SLIDING) * float_size),
+            full and full * token_bytes(_FULL),
+            sliding and sliding * token_bytes(_SLIDING),
             sliding and int(config["sliding_window"]),
             recurrent and int(recurrent * _state_bytes(config, float_size)),
         )
@@ -116,21 +122,21 @@ def _kinds_at(config: Config, layer: int) -> list[str]:
     return [_FULL]
 
 
-def _token_values(config: Config, kind: str) -> Any:
-    """How many numbers one layer keeps for a token."""
+def _token_shape(config: Config, kind: str) -> tuple[Any, Any, Any]:
+    """What one layer keeps for a token: its heads, and the widths of a key and a value."""
     heads = config["num_attention_heads"]
     if "kv_lora_rank" in config:
         if config["model_type"] not in _EXPANDED:
-            return config["kv_lora_rank"] + config["qk_rope_head_dim"]
+            return 1, config["kv_lora_rank"], config["qk_rope_head_dim"]
         value = config.get("v_head_dim") or config["hidden_size"] // heads
-        return heads * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"] + value)
+        return heads, config["qk_nope_head_dim"] + config["qk_rope_head_dim"], value
     width = config.get("head_dim") or config["hidden_size"] // heads
     heads = config.get("num_key_value_heads", heads)
     if kind == _FULL:
         width = config.get("global_head_dim") or width
         if config.get("attention_k_eq_v"):
             heads = config.get("num_global_key_value_heads", heads)
-    return heads * (width + config.get("v_head_dim", width))
+    return heads, width, config.get("v_head_dim", width)
 
 
 def _state_bytes(config: Config, float_size: int) -> Any:

@@ -14,6 +14,10 @@ def on_cuda() -> bool:
     return on_gpu() and mx.cuda.is_available()
 
 
+def on_metal() -> bool:
+    return on_gpu() and mx.metal.is_available()
+
+
 def describe() -> str:
     chip = mx.device_info().get("device_name", "") if on_gpu() else platform.machine()
     return f"{chip} on {platform.platform()}"
@@ -34,7 +38,7 @@ def limit_buffer_cache(size: int) -> None:
 
 def wire(size: int) -> None:
     """Ask macOS to keep this much resident. Set once: changing it under load has panicked Macs."""
-    if on_gpu() and mx.metal.is_available():
+    if on_metal():
         mx.set_wired_limit(min(size, memory_limit()))
 
 

@@ -10,6 +10,7 @@ from mlx_lm.models.cache import ArraysCache, CacheList, ChunkedKVCache, KVCache,
 
 from worker.cache.geometry import Footprint
 from worker.model.load import Model
+from worker.model.packing import WORD, Packing
 
 SETTLING_TOKENS = 16  # a state may start small, as a list of the last few tokens does
 
@@ -37,6 +38,10 @@ class Item:
 class KVLayer:
     first: int  # its keys are this array of the pool, and its values the next
     window: int | None
+    packings: tuple[Packing, ...] = ()  # of its keys, and of its values
+
+    def unpack(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
+        return self.packings[0].unpack(keys), self.packings[1].unpack(values)
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,10 @@ Layer = KVLayer | StateLayer | list["Layer"] | None
 class Layout:
     def __init__(self, model: Model) -> None:
         self.items: list[Item] = []  # of the pool's arrays
+        self.unpacked: list[Item] = []  # the same, as the model sees them
         self.windows: list[int | None] = []  # likewise
         self.states: list[Item] = []
+        self._bits = model.kv_bits
         caches = model.stock_cache()
         shapes = []
         for count in (SETTLING_TOKENS, 1):  # never evaluated: shapes are enough
@@ -76,12 +83,19 @@ class Layout:
         raise Unsupported(f"the model keeps a {kind.__name__}, which has no paged form")
 
     def _add_pages(self, cache: Any, window: int | None) -> KVLayer:
-        layer = KVLayer(len(self.items), window)
+        first, packings = len(self.items), []
         if cache.keys is not None:  # else it borrows another layer's, or has no attention
             for array in (cache.keys, cache.values):
-                self.items.append(Item((array.shape[1], array.shape[3]), array.dtype))
+                _, heads, _, dim = array.shape
+                item, packing = (
+                    Item((heads, dim), array.dtype),
+                    Packing.of(dim, array.dtype, self._bits),
+                )
+                self.items.append(Item((heads, packing.words), WORD) if packing.words else item)
+                self.unpacked.append(item)
                 self.windows.append(window)
-        return layer
+                packings.append(packing)
+        return KVLayer(first, window, tuple(packings))
 
     def _add_state(self, array: mx.array | None) -> int | None:
         if array is None:

@@ -23,6 +23,7 @@ class Model:
     eos_ids: list[int]
     weight_bytes: int
     heads: int  # query heads of a layer, or a generous guess
+    kv_bits: int | None = None  # of an element in its pages, if not as it makes them
 
     def stock_cache(self) -> list[Any]:
         return make_prompt_cache(self.module)

@@ -46,7 +46,7 @@ class PagedRunner(Runner):
         self._unevaluated: Arrays = []
         self._compiled = mx.compile(self._ragged)
         self.gathers = not mask_rank or self._rehearse()
-        fused = all(item.shape[-1] <= 128 for item in self.layout.items)
+        fused = all(item.shape[-1] <= 128 for item in self.layout.unpacked)
         super().__init__(model, fused=fused and device.on_gpu() and not self.gathers)
 
     def reserve(self, pages: int, window_pages: int) -> None:
@@ -55,7 +55,8 @@ class PagedRunner(Runner):
 
     def prefill(self, span: Span, tokens: list[int]) -> None:
         self._single(span, mx.array(tokens))
-        self._finish()
+        device.wait()  # for the chunk before, which ran while this one was built
+        self.launch()
 
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
         if len(tokens) > len(spans) and not (
@@ -72,14 +73,10 @@ class PagedRunner(Runner):
         device.wait()
         for rows, own in zip(passes, taken, strict=True):
             if parts:  # or the next pass would write to a pool still being read, and so copy it
-                self._finish(parts[-1])
+                self.launch(parts[-1])
+                device.wait()
             parts.append(self._pass([spans[row] for row in rows], tokens[mx.array(own)]))
         return mx.concatenate(parts)[mx.array(np.argsort(np.concatenate(taken)))]
-
-    def _finish(self, *outputs: mx.array) -> None:
-        mx.eval(outputs, self.pool.arrays, self._unevaluated)
-        self._unevaluated = []
-        device.wait()
 
     def _batches(self, span: Span) -> bool:
         return bool(self._mask_rank) and states.fits(span, self.layout.states)
@@ -93,7 +90,7 @@ class PagedRunner(Runner):
                 by_count[span.count][row] = span.end
         for count, lengths in by_count.items():
             if self.gathers or (count > 1 and self._path == "portable"):
-                widest = max((item.nbytes for item in self.layout.items), default=0)
+                widest = max((item.nbytes for item in self.layout.unpacked), default=0)
                 passes += groups.by_length(lengths, self.footprint.full, widest, self._weight_bytes)
             else:
                 passes.append(list(lengths))
@@ -124,7 +121,7 @@ class PagedRunner(Runner):
         self._unevaluated = states.deal(spans, after)
         return logits if rows == len(spans) else logits[: len(spans)]
 
-    def launch(self, logits: mx.array) -> None:
+    def launch(self, *logits: mx.array) -> None:
         mx.async_eval(logits, self.pool.arrays, self._unevaluated)
         self._unevaluated = []
 

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from worker.model import device
+from worker.model.packing import Packing
 from worker.model.pool import Extent, heads_first
 
 
@@ -10,6 +11,7 @@ def attend_by_row(
     queries: mx.array,
     keys: mx.array,
     values: mx.array,
+    packings: tuple[Packing, ...],
     extents: list[Extent],
     scale: float,
     sinks: mx.array | None,
@@ -21,7 +23,11 @@ def attend_by_row(
         queries = queries.reshape(rows, keys.shape[1], -1, queries.shape[-1])
     outputs = [
         mx.fast.scaled_dot_product_attention(
-            row, extent.read(keys), extent.read(values), scale=scale, sinks=sinks
+            row,
+            packings[0].unpack(extent.read(keys)),
+            packings[1].unpack(extent.read(values)),
+            scale=scale,
+            sinks=sinks,
         )
         for row, extent in zip(mx.split(queries, rows), extents, strict=True)
     ]

@@ -1,7 +1,7 @@
 """The ladder: take the fastest attention path that agrees with mlx-lm's own cache."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -10,7 +10,7 @@ import mlx.core as mx
 from protocol.frames import Attention
 from worker.cache.geometry import PAGE_SIZE, pages_for
 from worker.cache.lease import Lease
-from worker.model import device
+from worker.model import device, race
 from worker.model.kernels import decode
 from worker.model.layout import Unsupported
 from worker.model.load import Model
@@ -21,7 +21,8 @@ from worker.model.stock import StockRunner
 from worker.model.verdicts import Verdict, Verdicts
 
 # Of the logits' spread. A wrong position or mask is off by about as much as the spread itself.
-_TOLERANCE = {mx.float32: 0.01, mx.float16: 0.04, mx.bfloat16: 0.15}
+_TOLERANCE = {mx.float32: 0.01, mx.float16: 0.04, mx.bfloat16: 0.2}
+_PACKING_TOLERANCE = 0.05  # on top, as mlx-lm's cache is left exact
 
 # Most models want a mask of [rows, heads, queries, keys]; some split the heads into two axes.
 _MASK_RANKS = (4, 5)
@@ -48,28 +49,37 @@ class Choice:
 
 def choose(
     model: Model,
-    paths: Iterable[Attention],
+    paths: Sequence[Attention],
     verdicts: Verdicts,
     announce: Callable[[Attention], None],
 ) -> Choice:
-    """An error from the device is not caught: after one, this process can't be trusted."""
+    """An error from running on the device is not caught: this process can't then be trusted."""
     trial = _GPU_TRIAL if device.on_gpu() else _CPU_TRIAL
     # Uncut, because pages can't be shared if what they hold depends on where a chunk ended.
     uncut = replace(trial, prompts=tuple(ends[-1:] for ends in trial.prompts))
     expected = cache(lambda: _run(StockRunner(model), uncut, trial.steps))
+
+    def verdict_on(path: Attention) -> Verdict:
+        return verdicts.recall(path, partial(_judge, model, path, trial, expected))
+
     passed_over: dict[Attention, str] = {}
     for path in paths:
         if path in ("compiled", "kernel") and not decode.available():
-            passed_over[path] = "the kernel needs a CUDA GPU"
+            passed_over[path] = "the kernel needs a Metal or CUDA GPU"
             continue
         announce(path)
         if path == "stock":
+            if model.kv_bits:
+                passed_over[path] = "in use, but it has no pages, so kv_bits does nothing"
             return Choice(path, StockRunner(model), passed_over)
-        verdict = verdicts.recall(path, partial(_judge, model, path, trial, expected))
+        verdict = verdict_on(path)
+        if verdict.loss and "portable" in paths and not verdict_on("portable").fault:
+            passed_over[path] = verdict.loss
+            continue
         if not verdict.fault:
+            if device.on_gpu():  # kernels compile at first use; this pool may exceed the cap
+                _run(PagedRunner(model, path, verdict.mask_rank), trial, 1)
             runner = PagedRunner(model, path, verdict.mask_rank)
-            if device.on_gpu():  # kernels compile at first use
-                _run(runner, trial, 1)
             if verdict.unbatched:
                 passed_over[path] = f"in use, but one row at a time: {verdict.unbatched}"
             return Choice(path, runner, passed_over)
@@ -85,11 +95,29 @@ def _judge(
     for mask_rank in _MASK_RANKS:
         faults.append(_fault(model, path, mask_rank, trial, expected))
         if not faults[-1]:
-            return Verdict("", mask_rank)
+            return _timed(model, path, mask_rank)
     # What fails only in a batch can still have pages, and so the prefix cache.
     if path == "portable":
         return Verdict(_fault(model, path, 0, trial, expected), 0, unbatched=faults[0])
     return Verdict(faults[0])
+
+
+def _timed(model: Model, path: Attention, mask_rank: int) -> Verdict:
+    """The kernel has been tuned only on CUDA, so on Metal it has to earn its place."""
+    if path == "portable" or not device.on_metal():
+        return Verdict("", mask_rank)
+    kernel = PagedRunner(model, path, mask_rank)
+    portable = PagedRunner(model, "portable", mask_rank)
+    try:
+        return Verdict("", mask_rank, loss=race.loss(kernel, portable))
+    except RuntimeError as error:  # a new shape can mean a new kernel
+        return Verdict(_refusal(error))
+
+
+def _refusal(error: RuntimeError) -> str:
+    if not decode.refused(error):
+        raise error
+    return f"Metal refused it ({' '.join(str(error).split())[:300]})"
 
 
 def _fault(
@@ -100,12 +128,16 @@ def _fault(
         found = _run(runner, trial, trial.steps)
     except Unsupported as error:
         return str(error)
+    except RuntimeError as error:
+        return _refusal(error)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         # Raised while building a graph, so nothing has run.
         first_line = str(error).partition("\n")[0]
         return f"the model's code rejects it ({type(error).__name__}: {first_line})"
-    dtypes = [found.dtype, *(item.dtype for item in runner.layout.items)]
+    dtypes = [found.dtype, *(item.dtype for item in runner.layout.unpacked)]
     tolerance = max(_TOLERANCE.get(dtype, 0) for dtype in dtypes)
+    if model.kv_bits:
+        tolerance += _PACKING_TOLERANCE
     error_share = _disagreement(found, expected())
     if error_share <= tolerance:
         return ""

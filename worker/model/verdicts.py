@@ -16,6 +16,7 @@ class Verdict(msgspec.Struct):
     fault: str  # empty if the path works
     mask_rank: int = 4
     unbatched: str = ""  # why its rows must decode one by one, if they must
+    loss: str = ""  # where it was timed and found slower than the portable path
 
 
 class _File(msgspec.Struct):

@@ -32,7 +32,8 @@ class View(ABC):
             self._slots[sliding] = self.new_slots(sliding)
         for index, new in enumerate((keys, values), layer.first):
             if new.size:
-                self.arrays[index][self._slots[sliding]] = new.transpose(0, 2, 1, 3)
+                packed = layer.packings[index - layer.first].pack(new.transpose(0, 2, 1, 3))
+                self.arrays[index][self._slots[sliding]] = packed
 
     @abstractmethod
     def new_slots(self, sliding: bool) -> mx.array:
@@ -113,7 +114,7 @@ class Single(View):
     def fetch(self, layer: KVLayer) -> tuple[mx.array, mx.array]:
         (extent,) = self._extent(bool(layer.window), layer.window)
         keys, values = self.arrays[layer.first : layer.first + 2]
-        return extent.read(heads_first(keys)), extent.read(heads_first(values))
+        return layer.unpack(extent.read(heads_first(keys)), extent.read(heads_first(values)))
 
     def mask(self, layer: KVLayer, window: int | None, as_array: bool) -> Mask:
         count = self._span.end - self._span.start
@@ -196,6 +197,7 @@ class Ragged(View):
             mx.take(array, found, axis=0).transpose(0, 2, 1, 3)
             for array in self.arrays[layer.first : layer.first + 2]
         )
+        keys, values = layer.unpack(keys, values)
         self._fetched[id(keys)] = keys, values, layer
         return keys, values
 
@@ -228,11 +230,12 @@ class Ragged(View):
         keys, values = self.arrays[layer.first : layer.first + 2]
         sliding = bool(layer.window)
         if self._extents is None:
-            table = self._tables[sliding]
+            table, dim = self._tables[sliding], layer.packings[1].dim
             return paged_attention(
-                queries, keys, values, table, self._ends, self.page_size, scale, window, sinks
+                queries, keys, values, table, self._ends, self.page_size, scale, window, sinks, dim
             )
-        return attend_by_row(queries, keys, values, self._extents(sliding, window), scale, sinks)
+        extents = self._extents(sliding, window)
+        return attend_by_row(queries, keys, values, layer.packings, extents, scale, sinks)
 
     @cached_property
     def _ends(self) -> mx.array:

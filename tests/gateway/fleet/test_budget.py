@@ -167,6 +167,16 @@ def test_the_worker_understands_its_flags(entry):
     assert "--trust" not in plain
 
 
+def test_8_bit_pages_buy_a_longer_context_and_the_worker_is_told(entry):
+    plain = entry("Qwen3-4B", kv_memory=GB)
+    packed = entry("Qwen3-4B", kv_memory=GB, kv_bits=8, speculate="off")
+    reservation = reserve(packed, MAC[64])
+    assert reservation.context >= 1.8 * reserve(plain, MAC[64]).context
+    flags = ["--model=org/model", *worker_flags(packed, reservation)]
+    told = worker_command.make_context("worker", flags).params
+    assert (told["kv_bits"], told["speculate"]) == (8, "off")
+
+
 def test_the_budget_is_the_devices_limit_or_else_two_thirds_of_ram(monkeypatch, caplog):
     assert machine_budget() == device.memory_limit()
     assert not caplog.text

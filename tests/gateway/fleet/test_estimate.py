@@ -113,18 +113,21 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(mx.float32, None), (mx.bfloat16, None), (mx.bfloat16, 8)], ids=str
+)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_estimate_is_what_the_worker_finds(family, dtype):
+def test_the_estimate_is_what_the_worker_finds(family, dtype, bits):
     config = LLAMA | {"model_type": family, "num_hidden_layers": 4, "sliding_window": 48}
     config |= FAMILIES[family]
     architecture = importlib.import_module(f"mlx_lm.models.{family}")
     module = architecture.Model(architecture.ModelArgs.from_dict(config))
     module.set_dtype(dtype)
     module.eval()
-    model = Model.__new__(Model)  # a layout looks at nothing but the module
+    model = Model.__new__(Model)  # a layout looks at only these two
     object.__setattr__(model, "module", module)
-    found, guess = Layout(model).footprint(), cache_cost(config, dtype.size)
+    object.__setattr__(model, "kv_bits", bits)
+    found, guess = Layout(model).footprint(), cache_cost(config, dtype.size, bits)
     assert astuple(guess)[:3] == (found.full, found.sliding, found.window)
     if dtype == mx.bfloat16 and family in ("mamba", "jamba"):  # their state follows the weights
         assert found.state <= guess.state <= 2 * found.state

@@ -17,14 +17,14 @@ from worker.engine.speculation import Speculation
 from worker.options import Options
 
 
-def run(folder, requests, speculate):
+def run(folder, requests, speculate, bits):
     replies = defaultdict(Reply)
 
     def take(outputs):
         for output in outputs:
             replies[output.id].take(output)
 
-    options = Options(kv_memory=16 << 20, disk_cache=0, speculate=speculate)
+    options = Options(kv_memory=16 << 20, kv_bits=bits, disk_cache=0, speculate=speculate)
     engine, _ = startup.start(folder, options, lambda _: None, take)
     for asked in requests:
         engine.add(asked)
@@ -33,8 +33,11 @@ def run(folder, requests, speculate):
     return [replies[asked.id] for asked in requests], engine.load()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss", "deepseek_v3", "qwen3_5"])
-def test_replies_are_the_same_with_guesses_right_and_wrong(tmp_path, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "bits"),
+    [("llama", None), ("gpt_oss", None), ("deepseek_v3", None), ("qwen3_5", None), ("llama", 8)],
+)
+def test_replies_are_the_same_with_guesses_right_and_wrong(tmp_path, monkeypatch, name, bits):
     monkeypatch.setenv("ROOTSTOCK_HOME", str(tmp_path))
     folder = build.write(tmp_path / name, name)
     penalised = Sampling(0.9, top_p=0.9, repetition_penalty=1.3, frequency_penalty=0.4, seed=1)
@@ -44,7 +47,7 @@ def test_replies_are_the_same_with_guesses_right_and_wrong(tmp_path, monkeypatch
         request(prompt(18), 30, sampling=penalised),
         request(prompt(5), 60, sampling=Sampling(1.0, seed=3), grammar=GRAMMAR, ignore_eos=False),
     ]
-    plain, _ = run(folder, requests, "off")
+    plain, _ = run(folder, requests, "off", bits)
     scripts = [asked.prompt + reply.tokens for asked, reply in zip(requests, plain, strict=True)]
     rng = random.Random(0)
 
@@ -56,7 +59,7 @@ def test_replies_are_the_same_with_guesses_right_and_wrong(tmp_path, monkeypatch
     monkeypatch.setattr(Lookup, "guess", guess)
     monkeypatch.setattr(Speculation, "_priced", lambda *_: True)
     monkeypatch.setattr(Speculation, "record", lambda *_: None)
-    guessed, load = run(folder, requests, "lookup")
+    guessed, load = run(folder, requests, "lookup", bits)
     assert 50 < load.accepted < load.guessed
     for ours, theirs in zip(guessed, plain, strict=True):
         assert (ours.tokens, ours.finish) == (theirs.tokens, theirs.finish)

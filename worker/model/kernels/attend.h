@@ -45,8 +45,8 @@ for (int first = from; first < to; first += BLOCK) {
     const int position = first + t < to ? first + t : to - 1;
     const size_t slot = size_t(tables[row_at + position / PAGE]) * PAGE + position % PAGE;
     const size_t at = slot * KV_HEADS + kv_head;
-    load<KEY_DIM>(k[t], keys + at * KEY_DIM, lane);
-    load<VALUE_DIM>(v[t], values + at * VALUE_DIM, lane);
+    load<KEY_DIM>(k[t], keys, at, lane);
+    load<VALUE_DIM>(v[t], values, at, lane);
   }
   UNROLL for (int h = 0; h < HEADS; h++) {
     float score[BLOCK];

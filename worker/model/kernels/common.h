@@ -14,18 +14,34 @@ FUNCTION int part_size(int length, int parts) {
   return size > MIN_PART ? size : MIN_PART;
 }
 
+template <typename T, int N>
+struct alignas(N * sizeof(T) % 16 == 0 ? 16 : (N * sizeof(T)) & -(N * sizeof(T))) Elements {
+  T at[N];
+};
+
 // A lane's elements of a vector in the pool: in one wide read where the sizes allow.
 template <int DIM, typename T>
-FUNCTION void load(THREAD float* out, const DEVICE T* vector, int lane) {
+FUNCTION void load(THREAD float* out, const DEVICE T* pool, size_t index, int lane) {
   constexpr int N = (DIM + 31) / 32;
-  constexpr int BYTES = N * sizeof(T);
-  struct alignas(BYTES % 16 == 0 ? 16 : BYTES & -BYTES) Elements {
-    T at[N];
-  };
+  const DEVICE T* own = pool + index * DIM + lane * N;
   if (DIM % 32 == 0) {
-    const Elements elements = ((const DEVICE Elements*)vector)[lane];
+    const Elements<T, N> elements = *(const DEVICE Elements<T, N>*)own;
     UNROLL for (int i = 0; i < N; i++) out[i] = float(elements.at[i]);
   } else {
-    UNROLL for (int i = 0; i < N; i++) out[i] = OWNS(i, N, DIM) ? float(vector[lane * N + i]) : 0.0f;
+    UNROLL for (int i = 0; i < N; i++) out[i] = OWNS(i, N, DIM) ? float(own[i]) : 0.0f;
+  }
+}
+
+// A pool of words holds 8-bit pages, in the format of packing.py.
+template <int DIM>
+FUNCTION void load(THREAD float* out, const DEVICE unsigned int* pool, size_t index, int lane) {
+  constexpr int N = (DIM + 31) / 32;
+  constexpr int SCALES = DIM % 32 == 0 ? N : 1;
+  const DEVICE unsigned int* words = pool + index * (DIM / 4 + (SCALES + 1) / 2);
+  const DEVICE BFLOAT16* scales = (const DEVICE BFLOAT16*)(words + DIM / 4);
+  load<DIM>(out, (const DEVICE INT8*)words, 0, lane);
+  UNROLL for (int i = 0; i < N; i++) {
+    // Where N divides 32, a lane's elements share a scale, and this is one read.
+    out[i] *= float(scales[SCALES == 1 ? 0 : (lane * N + (32 % N == 0 ? 0 : i)) / 32]);
   }
 }

@@ -11,6 +11,8 @@
 #define SIMD_SUM warp_sum
 #define DEVICE
 #define THREAD
+#define BFLOAT16 __nv_bfloat16
+#define INT8 signed char
 
 FUNCTION float warp_sum(float value) {
   UNROLL for (int distance = 16; distance > 0; distance /= 2) {

@@ -12,9 +12,18 @@ _SIMD = 32
 _ENOUGH_GROUPS = 8192  # SIMD groups to aim for, to fill a large GPU
 _PADDING = 8  # MLX passes smaller inputs in another address space
 
+# MLX declares only the attributes that a kernel's body names, and the macros are in its header.
+_METAL_ATTRIBUTES = "// Uses thread_position_in_grid and thread_index_in_simdgroup.\n"
+_METAL_REFUSALS = ("Unable to build metal library", "Unable to load")
+
 
 def available() -> bool:
-    return device.on_cuda()
+    return device.on_cuda() or device.on_metal()
+
+
+def refused(error: RuntimeError) -> bool:
+    """Whether Metal would not compile a kernel. MLX recovers from that, as the GPU never ran it."""
+    return str(error).startswith(tuple(f"[metal::Device] {text}" for text in _METAL_REFUSALS))
 
 
 def paged_attention(
@@ -27,10 +36,14 @@ def paged_attention(
     scale: float,
     window: int | None = None,
     sinks: mx.array | None = None,
+    value_dim: int | None = None,
 ) -> mx.array:
-    """Each of `queries`, `[rows, heads, tokens, dim]`, attends up to its own entry of `ends`."""
+    """Each of `queries`, `[rows, heads, tokens, dim]`, attends up to its own entry of `ends`.
+
+    The kernel unpacks 8-bit pages as it reads them, and needs `value_dim` only for those.
+    """
     rows, heads, count, key_dim = queries.shape
-    _, kv_heads, value_dim = values.shape
+    kv_heads, value_dim = values.shape[1], value_dim or values.shape[2]
     together = _largest_divisor(heads // kv_heads, 4 if key_dim <= 256 else 2)
     groups = heads // together
     parts = min(128, max(8, _ENOUGH_GROUPS // (rows * count * groups)))
@@ -80,10 +93,11 @@ def _kernels() -> tuple[Any, Any]:
         return files(__package__).joinpath(f"{name}.h").read_text()
 
     def build(name: str, inputs: str, outputs: str) -> Any:
-        header = text("cuda") + text("common")
-        return mx.fast.cuda_kernel(
-            f"paged_{name}", inputs.split(), outputs.split(), text(name), header
-        )
+        names = f"paged_{name}", inputs.split(), outputs.split()
+        if device.on_metal():
+            source = _METAL_ATTRIBUTES + text(name)
+            return mx.fast.metal_kernel(*names, source, text("metal") + text("common"))
+        return mx.fast.cuda_kernel(*names, text(name), text("cuda") + text("common"))
 
     return (
         build("attend", "queries keys values tables ends scales counts", "sums tops totals"),

@@ -1,0 +1,98 @@
+"""The probe on a Mac, played by the shim of Metal."""
+
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+from benchmarks.sweep import build
+from tests.support import metal
+from tests.support.models import write_model
+from worker.model import probe, race
+from worker.model.load import load
+from worker.model.paged import PagedRunner
+from worker.model.verdicts import Verdicts
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load(write_model(tmp_path_factory.mktemp("llama"), num_hidden_layers=1))
+
+
+@pytest.fixture
+def choose(model, tmp_path):
+    def choose(paths=("kernel", "portable"), bits=None):
+        verdicts = Verdicts(tmp_path / "verdicts.json")
+        return probe.choose(replace(model, kv_bits=bits), paths, verdicts, lambda _: None)
+
+    return choose
+
+
+def set_times(monkeypatch, lone, batch):
+    """The kernel's steps take these times, and the portable path's take 10 ms."""
+
+    def seconds(runner, spans):
+        return 0.01 if runner._path == "portable" else lone if len(spans) == 1 else batch
+
+    monkeypatch.setattr(race, "_step_seconds", seconds)
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_a_kernel_that_agrees_and_keeps_up_is_used(monkeypatch, choose, bits):
+    metal.emulate(monkeypatch)
+    set_times(monkeypatch, 0.0103, 0.005)
+    assert choose(bits=bits).path == "kernel"
+
+
+@pytest.mark.parametrize(
+    ("times", "where"), [((0.012, 0.005), "one stream"), ((0.005, 0.012), "a ragged batch")]
+)
+def test_a_loss_steps_down_and_is_remembered_but_can_be_overruled(
+    monkeypatch, choose, times, where
+):
+    metal.emulate(monkeypatch)
+    set_times(monkeypatch, *times)
+    choice = choose()
+    assert choice.path == "portable"
+    assert f"{where} (12.0 ms a step against 10.0)" in choice.passed_over["kernel"]
+    set_times(monkeypatch, 0.001, 0.001)
+    assert choose().passed_over == choice.passed_over
+    assert choose(["kernel"]).path == "kernel"
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "bits", "reason"),
+    [
+        ("metal::simd_sum", "metal::simd_total", None, "Metal refused it"),
+        ("metal::simd_sum", "float", None, "off mlx-lm's"),
+        ("out[i] *= float(", "out[i] *= 0.5f * float(", 8, "off mlx-lm's"),
+    ],
+)
+def test_a_kernel_that_is_refused_or_wrong_steps_down(
+    monkeypatch, choose, right, wrong, bits, reason
+):
+    metal.emulate(monkeypatch, lambda source: source.replace(right, wrong))
+    choice = choose(bits=bits)
+    assert choice.path == "portable"
+    assert reason in choice.passed_over["kernel"]
+
+
+def test_any_other_device_error_is_left_to_end_the_worker(monkeypatch, choose):
+    def fail(_):
+        raise RuntimeError("[METAL] Command buffer execution failed")
+
+    metal.emulate(monkeypatch, fail)
+    with pytest.raises(RuntimeError, match="Command buffer"):
+        choose()
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5"])
+def test_the_race_times_real_steps_with_windows_or_state_and_frees_its_pool(tmp_path, name):
+    class Burdened(PagedRunner):
+        def launch(self, logits):
+            mx.eval(logits, mx.sort(mx.random.normal((500_000,))))
+
+    model = load(build.write(tmp_path, name))
+    slow, quick = Burdened(model, "portable"), PagedRunner(model, "portable")
+    assert "slower than the portable path" in race.loss(slow, quick)
+    assert not quick.pool.arrays
