@@ -81,8 +81,10 @@ _TEMPLATE = (
 _LOGIT_SPREAD = 3.0
 
 
-def write_checkpoint(folder: Path, shape: dict[str, Any], bits: int | None = None) -> None:
-    config: dict[str, Any] = {**shape, **_COMMON}
+def write_checkpoint(
+    folder: Path, shape: dict[str, Any], bits: int | None = None, puppet: bool = False
+) -> None:
+    config: dict[str, Any] = {**shape, **_COMMON, "tie_word_embeddings": not puppet}
     architecture = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     mx.random.seed(0)
     model = architecture.Model(architecture.ModelArgs.from_dict(config))
@@ -93,6 +95,11 @@ def write_checkpoint(folder: Path, shape: dict[str, Any], bits: int | None = Non
     gain = mx.where(mx.arange(vocabulary) < len(_NOT_WORDS), 0.01, 1.0)[:, None]
     rows = mx.random.normal((vocabulary, width), scale=_LOGIT_SPREAD / width**0.5)
     model.model.embed_tokens.weight = rows * gain
+    if puppet:  # every layer is computed but adds nothing, and token n is followed by n + 1
+        model.lm_head.weight = mx.roll(rows * gain, 1, axis=0)
+        for layer in model.layers:
+            for last in (layer.self_attn.o_proj, layer.mlp.down_proj):
+                last.weight = mx.zeros_like(last.weight)
 
     model.set_dtype(getattr(mx, config["dtype"]))
     if bits:
@@ -134,8 +141,9 @@ def _write_tokenizer(folder: Path, size: int) -> None:
 @click.argument("shape", type=click.Choice(list(SHAPES)))
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--bits", type=click.Choice([4, 8]), help="Quantise the weights.")
-def main(shape: str, folder: Path, bits: int | None) -> None:
-    write_checkpoint(folder, SHAPES[shape], bits)
+@click.option("--puppet", is_flag=True, help="Make it count through its vocabulary.")
+def main(shape: str, folder: Path, bits: int | None, puppet: bool) -> None:
+    write_checkpoint(folder, SHAPES[shape], bits, puppet)
 
 
 if __name__ == "__main__":

@@ -135,6 +135,7 @@ class Engine:
                 self._runner.prefill(span, sequence.tokens[span.start : span.end])
                 self.scheduler.commit(sequence, span)
                 work += Pace.work(span.start, span.end)
+        device.wait()
         self.scheduler.pace.record(work, time.perf_counter() - began)
         self._report([])
 

@@ -27,7 +27,7 @@ class Runner(ABC):
 
     @abstractmethod
     def prefill(self, span: Span, tokens: list[int]) -> None:
-        """Compute the span into the cache, and wait for that. No logits are computed."""
+        """Start to compute the span into the cache, with no logits. Wait before a `launch`."""
 
     @abstractmethod
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:

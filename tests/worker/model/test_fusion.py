@@ -1,0 +1,28 @@
+import gc
+
+import mlx.core as mx
+import pytest
+from mlx_lm.utils import load_model
+
+from tests.support.models import write_model
+from worker.model.load import load
+
+
+@pytest.mark.parametrize(("bits", "product"), [(None, "Matmul"), (4, "QuantizedMatmul")])
+def test_fused_projections_give_the_same_logits_in_fewer_products_and_no_more_memory(
+    tmp_path, bits, product
+):
+    folder = write_model(tmp_path, bits=bits, hidden_size=256, intermediate_size=512)
+    gc.collect()
+    before = mx.get_active_memory()
+    fused = load(folder)
+    assert mx.get_active_memory() - before < 1.05 * fused.weight_bytes
+
+    def run(module):
+        logits = module(mx.array([[1, 2, 3], [4, 5, 6]]))
+        mx.export_to_dot(str(tmp_path / "graph"), logits)
+        return logits, (tmp_path / "graph").read_text().count(f'"{product}"')
+
+    (ours, fewer), (theirs, more) = run(fused.module), run(load_model(folder)[0])
+    assert more - fewer == 2 * 3  # in each layer, five projections become two
+    assert mx.allclose(ours, theirs, atol=1e-5)
