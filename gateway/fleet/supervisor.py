@@ -4,10 +4,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 
-from gateway.config import Settings
+from gateway.config import ModelSettings, Settings
 from gateway.fleet.budget import Reservation, TooBig, worker_flags
 from gateway.fleet.catalog import Entry
 from gateway.fleet.headroom import await_free
@@ -99,9 +99,7 @@ class Supervisor:
 
     def _read(self) -> None:
         if self.model.checkpoint is None and (self._reading is None or self._reading.done()):
-            self._reading = asyncio.create_task(
-                read_tokenizer(self.model, self._entry.settings.sampling)
-            )
+            self._reading = asyncio.create_task(read_tokenizer(self.model, self._entry.settings))
 
     async def _run_worker(self, flags: list[str], recovery: Recovery) -> bool:
         """One worker, from its spawn to its exit. True if another should follow."""
@@ -190,7 +188,7 @@ async def watch(model: Model, settings: Settings) -> None:
     """Follow a worker that was started by hand, until it goes. Only its owner can replace it."""
     worker, reason = model.worker, None
     assert worker
-    await read_tokenizer(model, {})
+    await read_tokenizer(model, ModelSettings())
     while not reason and not await model.until(lambda: worker.lost, _TICK_SECONDS):
         if not worker.connected():
             reason = "its worker, which was started by hand, has gone"
@@ -199,19 +197,16 @@ async def watch(model: Model, settings: Settings) -> None:
     model.fail(reason or worker.lost or "")
 
 
-async def read_tokenizer(model: Model, sampling: Mapping[str, float]) -> None:
+async def read_tokenizer(model: Model, settings: ModelSettings) -> None:
     try:
         async with asyncio.timeout(_TOKENIZER_SECONDS):
-            checkpoint = await asyncio.to_thread(read_checkpoint, model.folder)
+            checkpoint = await asyncio.to_thread(read_checkpoint, model.folder, settings)
     except Exception as error:  # broken files raise all kinds, down to bare Exception
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         reason = f"its tokenizer can't be loaded from {model.folder}: {cause}"
         model.fail(reason, retry_after=HOPELESS_RETRY_SECONDS)
         return
-    defaults = checkpoint.generation_config | dict(sampling)
-    if "temperature" in sampling:
-        defaults.pop("do_sample", None)  # which would override it
-    model.checkpoint = replace(checkpoint, generation_config=defaults)
+    model.checkpoint = checkpoint
     model.changed()
 
 

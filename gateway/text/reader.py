@@ -87,12 +87,12 @@ class Reader(Scanner):
     def rest(self) -> Reading[None]:
         yield from self.until((), self.say)
 
-    def think(self, *closings: str) -> Reading[None]:
-        """Read reasoning, up to and including what closes it."""
+    def think(self, closing: str, *interruptions: str) -> Reading[None]:
+        """Read reasoning, through its `closing` or up to one of the `interruptions`."""
         self.reasoning = True
         self._markup()
-        if (yield from self.until(closings, self.say)):
-            yield from self.take(*closings)
+        if (yield from self.until((closing, *interruptions), self.say)):
+            yield from self.take(closing)
             self.reasoning = False
             self._markup()
 

@@ -36,12 +36,13 @@ class Syntax:
         )
 
     def _read(self, reader: Reader) -> Reading[None]:
+        calls = self.format.interruptions if reader.tools and not reader.guided else ()
         if self.block and self.opened:
-            yield from reader.think(self.block.closing)
+            yield from reader.think(self.block.closing, *calls)
         elif self.block and not self.format.frames_replies:
             blank = yield from reader.blank()
             if (yield from reader.take(self.block.opening)):
-                yield from reader.think(self.block.closing)
+                yield from reader.think(self.block.closing, *calls)
             else:
                 reader.say(blank)
         yield from self.format.read(reader, json_answer=self.conversation.output is not None)

@@ -38,7 +38,8 @@ def write_puppet(folder, scripts, *, template=TEMPLATE, specials=(), **overrides
     """Write a puppet for `scripts`, a dict from name to a list of pieces (text or bytes).
 
     `cue_template` is appended to `template`, unless that has cues of its own. `specials` become
-    special tokens, which scripts may use as pieces. `overrides` go into the config.
+    special tokens, which scripts may use as pieces. `overrides` go into the config, and
+    can make it another architecture, such as a hybrid.
 
     A piece that was used before gets a twin token with the same text. A twin is never special, and
     its name in the vocabulary has a suffix that only the decoder removes, so under a grammar, and
@@ -92,6 +93,6 @@ def _rewire(path, following):
     weights["model.embed_tokens.weight"] = mx.array(embedding).astype(dtype)
     weights["lm_head.weight"] = mx.array(head).astype(dtype)
     for name in weights:
-        if name.endswith(("o_proj.weight", "down_proj.weight")):
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
             weights[name] = mx.zeros_like(weights[name])
     mx.save_safetensors(str(path), weights)

@@ -102,7 +102,8 @@ class ResponseRenderer:
                 return self._report(self._status)
 
     def _open(self, item: Item) -> list[Step]:
-        steps = self._close("completed")
+        # Only `CallEnded` completes a call.
+        steps = self._close("incomplete" if isinstance(self._item, Call) else "completed")
         self._item, self._index = item, self._index + 1
         return [*steps, self._mark("added", item, "in_progress"), *self._within(item.open())]
 

@@ -16,6 +16,7 @@ class Format(ABC):
     signature = "(?!)"  # a pattern for how a template renders a call to the tool "probe"
     opener: str
     slips: tuple[str, ...] = ()  # what a model that forgets the opener starts with
+    interruptions: tuple[str, ...] = ()  # what it says if it forgets to close its reasoning first
     inner: tuple[str, ...] = ()  # the other markers, any of which may be special tokens
     handovers: tuple[str, ...] = ()  # after these, the model would make up the tool's result
     enforceable = True  # whether it has a grammar

@@ -34,8 +34,11 @@ class Harmony(Format):
 
     def read(self, reader: Reader, *, json_answer: bool) -> Reading[None]:
         while True:
-            if (yield from reader.peek(*_STARTS, " to=")):
+            blank = yield from reader.blank()
+            if (yield from reader.peek(*_STARTS, "to=")):
                 yield from reader.attempt(self.read_call(reader))
+            else:
+                reader.say(blank)
             if json_answer and not reader.calls and not (yield from reader.peek(*_STARTS)):
                 yield from reader.rest()  # its strings can hold anything
             end = yield from reader.until(_STARTS + _ENDS, reader.say)

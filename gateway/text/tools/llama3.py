@@ -42,4 +42,5 @@ class Llama3(Format):
         return f'{tag} {call} ("; " {call})*'
 
     def free_rule(self, lark: Lark, call: str) -> str:
-        return lark.either(self.calls_rule(lark, call), lark.without(self.opener, initial="{"))
+        calls = f"{lark.BLANK} {self.calls_rule(lark, call)}"
+        return lark.either(calls, lark.without(self.opener, initial="{"))

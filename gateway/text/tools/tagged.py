@@ -100,6 +100,7 @@ class QwenXml(Tagged):
     closer = "</function>"
     padding = "\n"
     slips = ("<function=",)
+    interruptions = ("\n<tool_call>\n<function=",)
     inner = (around_name[0], around_key[0], around_value[1], closer, "</tool_call>")
 
 

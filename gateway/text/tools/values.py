@@ -19,7 +19,8 @@ _MAX_WORD = 400
 
 _WORDS = {"true": "true", "false": "false", "null": "null"}
 _WORDS |= {"True": "true", "False": "false", "None": "null"}
-_ESCAPES = dict(zip("\"'\\/bfnrt", "\"'\\/\b\f\n\r\t", strict=True))
+_ESCAPES = {json.dumps(character)[1:-1]: character for character in '"\\\b\f\n\r\t'}
+_ESCAPES |= {"\\/": "/", "\\'": "'", "\\": "\\"}
 _WORD = re.compile(r"[\w.+-]*")
 _BARE_KEY = re.compile(r"[^:,{}\[\]<\"\n]*")
 _HEX = re.compile(r"[0-9a-fA-F]*")
@@ -109,17 +110,21 @@ def repaired(text: str, copy: Callable[[Scanner, Sink], Reading[None]] = copy_va
 def _copy_string(source: Scanner, sink: Sink) -> Reading[None]:
     quote = yield from source.expect(*_QUOTES)
     ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
-    while True:
-        yield from source.until(ends, sink)
-        if (yield from source.take(quote)):
-            return
-        if not (yield from source.peek("\\")):
-            raise Malformed
-        units = _Utf16(errors="replace")  # joins surrogates, and replaces lone ones
-        digits = "0000"
-        while len(digits) == 4 and (yield from source.take("\\u")):
-            digits = yield from source.span(_HEX, 4)
-            sink(units.decode(bytes.fromhex(digits)) if len(digits) == 4 else "")
-        sink(units.decode(b"", final=True) + ("" if len(digits) == 4 else f"\\u{digits}"))
-        if len(digits) == 4 and (yield from source.take("\\")):
-            sink(_ESCAPES.get((yield from source.take(*_ESCAPES)), "\\"))
+    while (mark := (yield from source.until(ends, sink))) == "\\":
+        if (escape := (yield from source.take("\\u", *_ESCAPES))) == "\\u":
+            yield from _copy_code_units(source, sink)
+        else:
+            sink(_ESCAPES[escape])
+    if not mark:
+        raise Malformed
+    yield from source.take(quote)
+
+
+def _copy_code_units(source: Scanner, sink: Sink) -> Reading[None]:
+    """A run of `\\u` escapes, in which surrogates are joined and lone ones replaced."""
+    units = _Utf16(errors="replace")
+    while len(digits := (yield from source.span(_HEX, 4))) == 4:
+        sink(units.decode(bytes.fromhex(digits)))
+        if not (yield from source.take("\\u")):
+            break
+    sink(units.decode(b"", final=True) + ("" if len(digits) == 4 else f"\\u{digits}"))

@@ -1,0 +1,168 @@
+"""A grammar and its parser agree: whatever the one allows, the other reads as what was asked."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+from tokenizers import AddedToken, Tokenizer
+from transformers import TokenizersBackend
+
+from gateway.errors import Invalid
+from gateway.text import tokenizer
+from gateway.text.conversation import Conversation, Message, Tool, ToolCall
+from protocol.grammar import grammar_tokenizer
+from tests.support.formats import TEMPLATES, parse, rendered_reply, template
+from tests.support.models import EOS, write_tokenizer
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "note": {"type": "string"},
+        "spot": {"$ref": "#/$defs/spot"},
+        "unit": {"enum": ["C", "F"]},
+    },
+    "required": ["days", "unit"],
+    "additionalProperties": False,
+    "$defs": {"spot": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}},
+}
+GOOD = {"days": 3, "note": 'a "<b>"\nc', "spot": [True], "unit": "C"}
+EMPTY = {"type": "object", "properties": {}, "additionalProperties": False}
+TOOLS = [Tool("get", "", SCHEMA, strict=True), Tool("get_time", "", EMPTY, strict=True)]
+ASKED = Conversation([Message("user", "Go")], tools=TOOLS)
+OWN = [name for name in TEMPLATES if name not in ("plain", "minimax_m2")]
+MARKERS = r"</?(?:think|tool_call|arg_\w+)>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]"
+
+
+class Vocabulary:
+    """Bytes and, as in real tokenizers, added tokens: some special, and some not."""
+
+    def __init__(self, folder, names):
+        write_tokenizer(folder, EOS + 1)
+        self.codec = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        self.codec.add_tokens([AddedToken(n, special="|" in n or "_" in n) for n in names])
+        self.codec.save(str(folder / "tokenizer.json"))
+        self.controls = tokenizer.Tokenizer(TokenizersBackend(tokenizer_object=self.codec)).controls
+        self.size = self.codec.get_vocab_size()
+        self._masks = grammar_tokenizer(folder, self.size, [EOS])
+        # Lean to ASCII and to whatever closes something, so that a walk comes to an end.
+        spelt = [self.codec.decode([token], False) for token in range(self.size)]
+        self._weights = np.array([30 if len(s) > 1 or s in '"{}]<' else s.isascii() for s in spelt])
+
+    def matcher(self, syntax):
+        matcher = LLMatcher(self._masks, syntax.grammar(self.controls), log_level=0)
+        assert not matcher.get_error()
+        return matcher
+
+    def accepts(self, syntax, text):
+        matcher = self.matcher(syntax)
+        return matcher.consume_tokens(self.codec.encode(text).ids) and matcher.is_accepting()
+
+    def walks(self, syntax):
+        """Random replies that the grammar allows, and that end by themselves."""
+        random, start, texts = np.random.default_rng(0), self.matcher(syntax), []
+        for _ in range(25):
+            matcher, tokens = start.deep_copy(), []
+            while len(tokens) < 300 and EOS not in tokens[-1:]:
+                allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8)[: self.size] > 0
+                assert not matcher.get_error()
+                odds = allowed * (self._weights + 1e-6)
+                tokens.append(int(random.choice(self.size, p=odds / odds.sum())))
+                matcher.consume_token(tokens[-1])
+            texts += [self.codec.decode(tokens[:-1], False)] if tokens[-1] == EOS else []
+        assert texts
+        return texts
+
+
+@pytest.fixture(scope="module")
+def tokens(tmp_path_factory):
+    names = {*re.findall(MARKERS, " ".join(TEMPLATES.values())), "<|python_tag|>"}
+    return Vocabulary(tmp_path_factory.mktemp("tokens"), sorted(names))
+
+
+@pytest.fixture(scope="module")
+def letters(tmp_path_factory):
+    return Vocabulary(tmp_path_factory.mktemp("letters"), [])
+
+
+def syntax(name, **changes):
+    return template(name).prompt(replace(ASKED, **changes))[1]
+
+
+def call(name, arguments, tool="get", reasoning=""):
+    calls = [ToolCall("1", tool, json.dumps(arguments))]
+    return rendered_reply(name, ASKED, Message("assistant", "", None, reasoning, calls))
+
+
+def check(arguments):
+    assert {"days", "unit"} <= arguments.keys() <= SCHEMA["properties"].keys()
+    assert arguments["days"] in range(1, 10)
+    assert arguments["unit"] in ("C", "F")
+    assert re.fullmatch("[0-9]{2}", arguments.get("code", "00"))
+    assert isinstance(arguments.get("note", ""), str)
+    assert {type(each) for each in arguments.get("spot", [])} <= {bool}
+
+
+@pytest.mark.parametrize("name", OWN)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("vocabulary", ["tokens", "letters"])
+def test_strict_tools_allow_the_models_own_spelling_and_no_wrong_value(
+    request, vocabulary, name, choice
+):
+    accepts, strict = request.getfixturevalue(vocabulary).accepts, syntax(name, tool_choice=choice)
+    assert accepts(strict, call(name, GOOD))
+    assert accepts(strict, call(name, {}, "get_time", reasoning="Hm, a < b."))
+    assert accepts(strict, "Just text.") == (choice == "auto")
+    assert not accepts(strict, call(name, GOOD | {"days": 10}))
+    assert not accepts(strict, call(name, {"days": 1}))
+    assert not accepts(strict, call(name, {}, "unknown"))
+
+
+@pytest.mark.parametrize("name", [*OWN, "minimax_m2"])
+def test_whatever_a_required_call_may_say_is_a_valid_call(tokens, name):
+    required = syntax(name, tool_choice="required")
+    for text in tokens.walks(required):
+        parsed = parse(required, text)
+        assert (bool(parsed.calls), parsed.content.strip(), parsed.half) == (True, "", None), text
+        for tool, arguments in parsed.calls:
+            if (tool, arguments) != ("get_time", {}):
+                check(arguments)
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_with_a_schema_and_tools_a_reply_is_valid_json_or_a_call(tokens, name):
+    either = syntax(name, output=SCHEMA)
+    replies = [parse(either, text) for text in tokens.walks(either)]
+    assert {bool(parsed.calls) for parsed in replies} == {True, False}
+    for parsed in replies:
+        if not parsed.calls:
+            check(json.loads(parsed.content))
+
+
+@pytest.mark.parametrize("vocabulary", ["tokens", "letters"])
+def test_reasoning_is_free_and_white_space_in_the_json_is_bounded(request, vocabulary):
+    accepts = request.getfixturevalue(vocabulary).accepts
+    output = syntax("hermes", tools=[], output={"type": "object"})
+    assert accepts(output, '<think>\n{ any text\n</think>\n\n{\n  "a": [1, 2]\n}')
+    assert not accepts(output, "<think>never closed {}")
+    assert not accepts(output, "<think></think>text</think>{}")
+    for text in (" " * 100 + "{}", "{" + "\n" * 100 + "}", '{"a":' + " " * 100 + "1}"):
+        assert not accepts(output, text)
+
+
+def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_binds(tokens):
+    unique = {"properties": {"x": {"type": "array", "uniqueItems": True}}}
+    loose = syntax("qwen_xml", tools=[Tool("get", "", unique)], tool_choice="required")
+    assert tokens.accepts(loose, call("qwen_xml", {"x": [1, 1]}))
+    with pytest.raises(Invalid, match=r"tool 'get'.*uniqueItems"):
+        syntax("qwen_xml", tools=[Tool("get", "", unique, strict=True)]).grammar({})
+
+
+def test_a_schema_that_overflows_llguidances_stack_is_only_refused():
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(40_000)}
+    with pytest.raises(Invalid, match="schema of the output"):
+        syntax("hermes", output={"$ref": "#/$defs/0", "$defs": chain}).grammar({})

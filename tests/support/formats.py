@@ -1,0 +1,111 @@
+"""A small chat template for each tool format, and a way to read what it renders."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+
+import tokenizers
+from transformers import TokenizersBackend
+
+from gateway.text.prompt import Template
+
+_PAIRS = "{% for key, value in f.arguments.items() %}"
+_RAW = "{{ value if value is string else value|tojson }}"
+_ENVELOPE = '{"name": "{{ f.name }}", "arguments": {{ f.arguments|tojson }}}'
+_THINK = "<think>\n{{ m.reasoning_content }}\n</think>\n\n"
+_GEMMA = """{% macro spell(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}\
+{{ '{' }}{% for k in v %}{{ k }}:{{ spell(v[k]) }}{{ ',' if not loop.last }}{% endfor %}}\
+{% else %}{{ v|tojson }}{% endif %}{% endmacro %}"""
+
+
+def _chatml(call, thought=_THINK, header="<|im_start|>{}\n", macros=""):
+    return (
+        macros + "{% if tools %}Tools: {{ tools|tojson }}{% endif %}{% for m in messages %}"
+        + header.format("{{ m.role }}")
+        + "{% if m.reasoning_content %}" + thought + "{% endif %}{{ m.content }}"
+        + "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}<|im_end|>"
+        + "{% endfor %}{% if add_generation_prompt %}" + header.format("assistant") + "{% endif %}"
+    )  # fmt: skip
+
+
+TEMPLATES = {
+    "hermes": _chatml(f"<tool_call>\n{_ENVELOPE}\n</tool_call>"),
+    "qwen_xml": _chatml(
+        "<tool_call>\n<function={{ f.name }}>\n" + _PAIRS + "<parameter={{ key }}>\n" + _RAW
+        + "\n</parameter>\n{% endfor %}</function>\n</tool_call>"
+    ),
+    "glm": _chatml(
+        "<tool_call>{{ f.name }}" + _PAIRS + "<arg_key>{{ key }}</arg_key><arg_value>" + _RAW
+        + "</arg_value>{% endfor %}</tool_call>"
+    ),
+    "llama3": _chatml(
+        _ENVELOPE.replace('"arguments"', '"parameters"'),
+        header="<|start_header_id|>{}<|end_header_id|>\n\n",
+    ),
+    "mistral": _chatml(
+        "{{ raise_exception('bad id') if c.id|length != 9 }}"
+        "[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments|tojson }}",
+        "[THINK]{{ m.reasoning }}[/THINK]",
+    ),
+    "gemma4": _chatml(
+        "<|tool_call>call:{{ f.name }}{{ spell(f.arguments) }}<tool_call|>",
+        "<|channel>thought\n{{ m.reasoning }}\n<channel|>",
+        macros=_GEMMA,
+    ),
+    "harmony": _chatml(
+        "<|channel|>commentary to=functions.{{ f.name }} <|constrain|>json<|message|>"
+        "{{ f.arguments|tojson }}",
+        "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant",
+    ),
+    "plain": _chatml("").replace("if tools", "if false"),
+    "minimax_m2": _chatml(
+        '<minimax:tool_call><invoke name="{{ f.name }}">' + _PAIRS + '<parameter name="{{ key }}">'
+        + _RAW + "</parameter>{% endfor %}</invoke></minimax:tool_call>"
+    ),
+}  # fmt: skip
+
+
+@functools.cache
+def template(text):
+    """`text` is a template, or the name of one."""
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    return Template(
+        TokenizersBackend(tokenizer_object=empty, chat_template=TEMPLATES.get(text, text))
+    )
+
+
+def rendered_reply(name, conversation, message):
+    """What a model would have written, had it answered `conversation` with `message`."""
+    prompt = template(name).render(conversation)
+    history = type(conversation)([*conversation.messages, message], tools=conversation.tools)
+    later = template(name).render(history)
+    assert later.startswith(prompt)
+    return later.removeprefix(prompt).partition("<|im_end|>")[0]
+
+
+@dataclass
+class Parsed:
+    content: str = ""
+    calls: list = field(default_factory=list)  # whole ones, as (name, arguments)
+    reasoning: str = ""
+    half: tuple | None = None  # one that never ended, with the text of its arguments
+
+
+def parse(syntax, chunks, *, cut=False):
+    reader = syntax.reader()
+    pieces = [piece for chunk in chunks for piece in reader.push(chunk)] + reader.finish(cut=cut)
+    texts = {"content": [], "reasoning": [], "arguments": []}
+    calls, name = [], None
+    for piece in pieces:
+        if piece.kind == "call":
+            assert name is None
+            name, texts["arguments"] = piece.text, []
+        elif piece.kind == "end":
+            calls.append((name, json.loads("".join(texts["arguments"]), parse_constant=int)))
+            assert isinstance(calls[-1][1], dict)
+            name = None
+        else:
+            texts[piece.kind].append(piece.text)
+    content, reasoning, arguments = map("".join, texts.values())
+    assert reader.unfinished == (name is not None)
+    return Parsed(content, calls, reasoning, name and (name, arguments))
