@@ -1,6 +1,7 @@
 """What each coding agent must be told. All of it travels in arguments and variables, not files."""
 
 import json
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -47,6 +48,8 @@ def _claude(target: Target) -> Setup:
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(target.reply_tokens),
         "CLAUDE_CODE_ATTRIBUTION_HEADER": "0",
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        # Loading a tool in mid-conversation changes the start of the prompt: a cache miss.
+        "ENABLE_TOOL_SEARCH": os.environ.get("ENABLE_TOOL_SEARCH", "false"),
     }
     token = {"ANTHROPIC_AUTH_TOKEN": target.key}
     # The `env` of the user's settings file beats the environment, and `--settings` beats both.

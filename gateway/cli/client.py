@@ -44,7 +44,8 @@ class Client:
         try:
             if response.is_success:
                 return response.json()
-            raise click.ClickException(str(response.json()["error"]["message"]))
+            message = str(response.json()["error"]["message"])
+            raise click.ClickException(message.replace("`model` is missing", "--model is missing"))
         except (ValueError, LookupError, TypeError) as error:
             raise click.ClickException(
                 f"the server at {self.url} is not a gateway (it answered {response.status_code} "
@@ -52,15 +53,12 @@ class Client:
             ) from error
 
     def model(self, name: str | None) -> dict[str, Any]:
-        """The listing of that model. With no name: the only one, or else the only one loaded."""
-        if name:
-            return dict(self.call("GET", f"/v1/models/{quote(name, safe='')}"))
-        listed = self.call("GET", "/v1/models")["data"]
-        likely = [each for each in listed if each.get("state") in ("loading", "ready")] or listed
-        if len(likely) != 1:
-            names = ", ".join(each["id"] for each in listed) or "none"
-            raise click.UsageError(f"choose a model with --model; those served are: {names}")
-        return dict(likely[0])
+        """The listing of that model, or of the one that a request without a name would get."""
+        return dict(self.call("GET", model_path(name or "")))
+
+
+def model_path(name: str) -> str:
+    return f"/v1/models/{quote(name, safe='')}"
 
 
 def pass_client(command: Callable[..., None]) -> Callable[..., None]:

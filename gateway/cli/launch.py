@@ -3,12 +3,12 @@
 import os
 import shutil
 import signal
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import click
 
 from gateway.cli.agents import AGENTS, Target
-from gateway.cli.client import Client, pass_client
+from gateway.cli.client import Client, model_path, pass_client
 
 _SMALL_CONTEXT = 32_768
 
@@ -16,7 +16,7 @@ _SMALL_CONTEXT = 32_768
 @click.command()
 @click.argument("agent", type=click.Choice(list(AGENTS)))
 @click.argument("arguments", metavar="[-- ARGS]", nargs=-1, type=click.UNPROCESSED)
-@click.option("--model", metavar="NAME", help="Default: the only one served, or loaded.")
+@click.option("--model", metavar="NAME", help="Default: the gateway's only named model.")
 @pass_client
 def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | None) -> None:
     """Start a coding agent against the running gateway, and pass it ARGS.
@@ -30,9 +30,8 @@ def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | 
         )
     listing = client.model(model)
     name, context = listing["id"], listing.get("context_length")
-    if not context:  # only its worker can tell, or say why there will be none
-        loaded = client.call("POST", f"/v1/models/{quote(name, safe='')}/load", timeout=None)
-        context = loaded["context"]
+    if not context or listing.get("state") == "failed":  # an agent would retry for minutes
+        context = client.call("POST", f"{model_path(name)}/load", timeout=None)["context"]
     if context < _SMALL_CONTEXT:
         click.echo(
             f"Warning: {name} has a context of {context} tokens, and {agent}'s own prompt may "
@@ -41,7 +40,8 @@ def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | 
         )
     setup = AGENTS[agent].setup(Target(client.url, client.api_key, name, context))
     variables = os.environ | setup.variables | _past_proxies(client.url)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which a program inherits
+    # Python ignores this signal, and a program would inherit that. A handler is not inherited.
+    signal.signal(signal.SIGPIPE, lambda *_: None)
     try:
         os.execve(program, [agent, *setup.arguments, *arguments], variables)
     except OSError as error:

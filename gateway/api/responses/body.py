@@ -27,11 +27,9 @@ class ToolChoice(Struct, omit_defaults=True):
         if getattr(self, needed) is None:
             raise ValueError(f"a choice of type `{self.type}` needs `{needed}`")
 
-    def among(self, tools: Toolbox) -> str:
-        """The name that the model sees. A namespace need not be given."""
+    def among(self, flat_names: dict[str, str]) -> str:
         name = flat_name(self.namespace, self.name or "")
-        inside = [flat for flat, each in tools.items() if each.name == name]
-        return inside[0] if name not in tools and len(inside) == 1 else name
+        return flat_names.get(name, name)
 
 
 class ReasoningSpec(Struct, omit_defaults=True):
@@ -124,9 +122,11 @@ class Body(SamplingOptions, kw_only=True):
         shown = [each.tool for each in tools.values()]
         if isinstance(choice, str):
             return shown, choice, None
+        # A choice need not give its tool's namespace.
+        names = {each.name: flat for flat, each in tools.items()} | {flat: flat for flat in tools}
         if choice.type != "allowed_tools":
-            return shown, "required", choice.among(tools)
-        allowed = {each.among(tools) for each in choice.tools or ()}
+            return shown, "required", choice.among(names)
+        allowed = {each.among(names) for each in choice.tools or ()}
         return [tool for tool in shown if tool.name in allowed], choice.mode or "auto", None
 
     def _items(self) -> list[items.Item]:

@@ -56,7 +56,7 @@ class _Prose(Item):
 
     def close(self) -> list[Step]:
         part = self.part()
-        final = {key: part[key] for key in ("text", "logprobs") if key in part}
+        final: Json = {key: part[key] for key in ("text", "logprobs") if key in part}
         return [
             (f"{self.EVENT}.done", {"content_index": 0, **final}),
             ("content_part.done", {"content_index": 0, "part": part}),

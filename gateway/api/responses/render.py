@@ -102,8 +102,7 @@ class ResponseRenderer:
                 return self._report(self._status)
 
     def _open(self, item: Item) -> list[Step]:
-        # Only `CallEnded` completes a call.
-        steps = self._close("incomplete" if isinstance(self._item, Call) else "completed")
+        steps = self._close("completed")
         self._item, self._index = item, self._index + 1
         return [*steps, self._mark("added", item, "in_progress"), *self._within(item.open())]
 

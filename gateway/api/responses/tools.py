@@ -10,9 +10,11 @@ from msgspec import Struct
 from gateway.errors import Invalid, quote
 from gateway.text.conversation import Schema, Tool
 
+_LONGEST_NAMESPACE = 256  # each of its tools repeats it
 _FIELD = "input"  # the one argument of a custom tool
 _OPENING = re.compile(rf'\s*\{{\s*"{_FIELD}"\s*:\s*"')
 _LONGEST_OPENING = 256
+_LONGEST_ESCAPE = len(r"\ud83c\udf31")
 # As much of a JSON string as can be decoded now: half of a surrogate pair waits for the other.
 _DECODABLE = re.compile(
     r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?![dD][89abAB])[0-9a-fA-F]{4}'
@@ -75,6 +77,11 @@ def _offers(specs: Iterable[ToolSpec], namespace: str | None) -> Iterator[Offere
             raise Invalid(f"a {spec.type} tool needs a `name`, beside its `type`", param="tools")
         name, description = flat_name(namespace, spec.name), spec.description or ""
         if spec.type == "namespace":
+            if len(name) > _LONGEST_NAMESPACE:
+                raise Invalid(
+                    f"a namespace's name is over {_LONGEST_NAMESPACE} characters; shorten it",
+                    param="tools",
+                )
             yield from _offers(spec.tools or (), name)
         elif spec.type == "custom":
             yield Offered(Tool(name, description, _free_text(spec)), spec.name, namespace, True)
@@ -113,7 +120,7 @@ class FreeText:
             if not (opening := _OPENING.match(head, endpos=_LONGEST_OPENING)):
                 return ""
             self._rest, arguments = "", head[opening.end() :]
-        if self._rest.startswith('"'):  # the text has closed
+        if len(self._rest) > _LONGEST_ESCAPE:  # the text has closed, or is broken
             return ""
         text = self._rest + arguments
         decodable = _DECODABLE.match(text)

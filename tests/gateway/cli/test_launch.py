@@ -1,11 +1,14 @@
 import json
+import os
 import socket
 import subprocess
 import sys
 import tomllib
 
 import pytest
+from click.testing import CliRunner
 
+from gateway.cli import main
 from gateway.cli.agents import AGENTS, Target
 from tests.support.dialects import KEY
 
@@ -18,18 +21,25 @@ sys.exit(7)
 
 
 @pytest.fixture
-def launch(tmp_path):
-    """Runs `gateway launch` where each agent is a program that reports how it was started."""
-    for folder in ("bin", "home"):
-        (tmp_path / folder).mkdir()
+def programs(tmp_path):
+    """Empty ones, which can't be run: one that could would replace the test's own process."""
+    (tmp_path / "bin").mkdir()
     for agent in AGENTS:
-        (tmp_path / "bin" / agent).write_text(REPORTER)
-        (tmp_path / "bin" / agent).chmod(0o755)
+        (tmp_path / "bin" / agent).touch(0o755)
+    return tmp_path / "bin"
+
+
+@pytest.fixture
+def launch(programs, tmp_path):
+    """Runs `gateway launch` where each agent is a program that reports how it was started."""
+    (tmp_path / "home").mkdir()
+    for program in programs.iterdir():
+        program.write_text(REPORTER)
 
     def launch(*arguments, **variables):
         return subprocess.run(
             [sys.executable, "-P", "-m", "gateway", "launch", *map(str, arguments)],
-            env={"HOME": str(tmp_path / "home"), "PATH": str(tmp_path / "bin")} | variables,
+            env={"HOME": str(tmp_path / "home"), "PATH": str(programs)} | variables,
             cwd=tmp_path / "home",
             capture_output=True,
             text=True,
@@ -98,18 +108,23 @@ def test_a_models_name_stays_text():
     assert json.loads(settings)["model"] == f"rootstock/{target.model}"
 
 
-def test_each_failure_says_what_to_do(launch, agent_gateway, tmp_path):
+def test_each_failure_says_what_to_do(programs, gateway, agent_gateway, tmp_path):
     (tmp_path / "config.toml").write_text(f'api_key = "{KEY}"\n')
+    unset = dict.fromkeys(name for name in os.environ if name.startswith("ROOTSTOCK_"))
+
+    def fail(*arguments, path=programs):
+        variables = unset | {"PATH": str(path), "ROOTSTOCK_HOME": str(tmp_path)}
+        result = CliRunner().invoke(main, ["launch", *map(str, arguments)], env=variables)
+        assert result.exit_code in (1, 2)
+        return result.stderr.splitlines()[-1]
+
     url = ("--url", agent_gateway.url)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        failures = {
-            "gateway serve": launch("claude", "--port", closed.getsockname()[1]),
-            "needs its API key": launch("claude", *url, ROOTSTOCK_HOME=str(tmp_path)),
-            f"are: {MODEL}": launch("claude", *url, "--api-key", KEY, "--model", "other?"),
-            "npm install -g @openai/codex": launch("codex", *url, PATH=""),
-            "is not a URL": launch("claude", "--url", "localhost:8000"),
-        }
-    for words, done in failures.items():
-        assert done.returncode in (1, 2)
-        assert words in done.stderr.splitlines()[-1]
+        assert "gateway serve" in fail("claude", "--port", closed.getsockname()[1])
+    assert "needs its API key" in fail("claude", *url)  # the file's key doesn't go to a URL
+    assert f"are: {MODEL}" in fail("claude", *url, "--api-key", KEY, "--model", "other?")
+    assert "--model is missing" in fail("claude", "--url", gateway.url)
+    assert "npm install -g @openai/codex" in fail("codex", *url, path=tmp_path)
+    assert "is not a URL" in fail("claude", "--url", "localhost:8000")
+    assert "can't run" in fail("claude", *url, "--api-key", KEY)

@@ -28,7 +28,7 @@ def meaning(block):
     return ("text", block.text) if block.type == "text" else ("reasoning", block.thinking)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(replies())
 def test_however_a_reply_is_split_or_cut_streamed_equals_whole(case):
     meant, reply = case

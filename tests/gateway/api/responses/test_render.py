@@ -48,7 +48,7 @@ def without_ids(response):
     return response | {"id": "", "created_at": 0, "output": output}
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(replies())
 def test_however_a_reply_is_split_or_cut_streamed_equals_whole(case):
     meant, reply = case

@@ -139,6 +139,7 @@ IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,"}
         ({"input": "x" * 5000}, None, "prompt is too long"),
         ({"max_output_tokens": 0}, "max_output_tokens", ">= 1"),
         ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools", "needs a `name`"),
+        ({"tools": [{"type": "namespace", "name": "n" * 300}]}, "tools", "shorten it"),
         ({"tools": [WEATHER, WEATHER]}, "tools", "two tools"),
         ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice", "web_search"),
         ({"text": {"format": {"type": "json_schema"}}}, "text", "needs a `schema`"),
