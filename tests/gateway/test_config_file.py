@@ -88,6 +88,15 @@ def test_the_file_can_be_overruled_with_off(serve):
     assert serve(file, "--disk-cache=off").disk_cache == 0
 
 
+def test_8_bit_pages_and_speculation_are_set_for_each_model(serve):
+    file = 'speculate = "off"\n[models."org/chat"]\nkv_bits = 8'
+    assert serve(file).of_model("org/chat") == ModelSettings(kv_bits=8, speculate="off")
+    assert serve(file).of_model("other").kv_bits is None
+    overruled = serve(file, "--kv-bits=off", "--speculate=lookup")
+    assert overruled.of_model("org/chat") == ModelSettings()
+    assert "expected 8 or off" in serve(file, "--kv-bits=4")
+
+
 def test_a_repeated_flag_replaces_the_files_list(serve):
     file = 'allowed_hosts = "A"\nallowed_origins = ["HTTPS://a.test:443/"]'
     settings = serve(file, ROOTSTOCK_ALLOW_HOST="B c")

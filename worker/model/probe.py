@@ -55,6 +55,8 @@ def choose(
 ) -> Choice:
     """An error from running on the device is not caught: this process can't then be trusted."""
     trial = _GPU_TRIAL if device.on_gpu() else _CPU_TRIAL
+    if model.kv_bits:  # their rounding can flip an expert, which one step would take for a fault
+        trial = replace(trial, steps=_GPU_TRIAL.steps)
     # Uncut, because pages can't be shared if what they hold depends on where a chunk ended.
     uncut = replace(trial, prompts=tuple(ends[-1:] for ends in trial.prompts))
     expected = cache(lambda: _run(StockRunner(model), uncut, trial.steps))

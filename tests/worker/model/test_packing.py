@@ -62,7 +62,7 @@ def test_plain_pages_keep_their_name_on_disk(llama):
     assert Transfer(layout, Pool(layout, 16)).describe() == f"16 {[None] * 4} {items}"
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gpt_oss", "deepseek_v3", "gemma2", "kimi_linear"])
 def test_every_kind_of_cache_passes_the_probe_in_a_batch(tmp_path, name):
     model = replace(load(build.write(tmp_path, name)), kv_bits=8)
     choice = probe.choose(model, ["portable"], Verdicts(tmp_path / "verdicts"), lambda _: None)

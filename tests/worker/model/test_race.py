@@ -89,8 +89,9 @@ def test_any_other_device_error_is_left_to_end_the_worker(monkeypatch, choose):
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5"])
 def test_the_race_times_real_steps_with_windows_or_state_and_frees_its_pool(tmp_path, name):
     class Burdened(PagedRunner):
-        def launch(self, logits):
-            mx.eval(logits, mx.sort(mx.random.normal((500_000,))))
+        def launch(self, *logits):
+            super().launch(*logits, mx.sort(mx.random.normal((500_000,)), stream=mx.cpu))
+            mx.synchronize(mx.default_stream(mx.cpu))
 
     model = load(build.write(tmp_path, name))
     slow, quick = Burdened(model, "portable"), PagedRunner(model, "portable")
