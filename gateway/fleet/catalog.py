@@ -62,6 +62,13 @@ class Catalog:
                 return self._named(target)
         return None
 
+    def refresh(self, entry: Entry) -> Entry:
+        """Where its files are now: the Hub cache may have gained a revision, or lost one."""
+        if not entry.folder.is_dir():
+            self._located.pop(entry.name, None)
+        found = self.find(entry.name)
+        return found if found and found.name == entry.name else entry
+
     def entries(self) -> list[Entry]:
         """The command line's models in order, then the file's, then the Hub cache's."""
         found = [self._named(name) for name in self._refs]
@@ -82,7 +89,7 @@ class Catalog:
         self._located[ref.name] = self._entry(ref.name, ref.locate(download=download))
 
     def _cached(self, repo: str, repository: Path) -> Entry | None:
-        for entry in self._located.values():  # under another name, it must not load twice
+        for entry in [*self._located.values()]:  # under another name, it must not load twice
             if entry.folder.is_relative_to(repository) and not entry.settings.adapter:
                 return entry
         folder = hub_cache.loadable_snapshot(repository)

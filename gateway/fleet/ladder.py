@@ -30,10 +30,17 @@ class Ladder:
         """False if there is nothing below. A rung that keeps failing is tried ever more rarely."""
         if rung == LADDER[-1]:
             return False
+        if (last := self._steps.get(rung)) and time.monotonic() > last.until + _LONGEST_SECONDS:
+            self._falls[rung] = 0  # so that mishaps which are weeks apart don't add up
         seconds = min(_FIRST_SECONDS * 2 ** self._falls[rung], _LONGEST_SECONDS)
         self._falls[rung] += 1
         self._steps[rung] = StepDown(cause, in_service, time.monotonic() + seconds)
         return True
+
+    def clear(self) -> None:
+        """Lower rungs didn't help the model, so its next try starts from the top."""
+        self._steps.clear()
+        self._falls.clear()
 
     def acquit(self) -> None:
         """A request has killed workers on every rung, so those rungs were not to blame."""

@@ -20,6 +20,9 @@ from protocol.frames import Attention, Fatal, Ready, Step, ToGateway, Trying
 
 log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 60  # until a failed model may be tried again
+HOPELESS_RETRY_SECONDS = 600  # likewise, where only its owner can mend the cause
+
 State = Literal["unloaded", "waiting", "loading", "ready", "unloading", "failed"]
 
 
@@ -63,6 +66,7 @@ class Model:
         self.phase: State = "unloaded"  # as its supervisor sees it
         self.failure: str | None = None
         self.retry_at = math.inf  # from when a request may have a failed model tried again
+        self.hopeless = False  # whether its failure will outlast the circumstances
 
         self.admitted = 0  # choices
         self.outside: dict[Caller, None] = {}  # requests that wait for it to open, in order
@@ -145,7 +149,7 @@ class Model:
             case Trying():
                 worker.trying = frame.attention
             case Ready() if worker.ready is None:
-                worker.ready, self.used_at = frame, time.monotonic()
+                worker.ready, worker.silence, self.used_at = frame, 0, time.monotonic()
                 log.info(
                     "%s is ready: context %d, %s attention",
                     self.name,
@@ -164,11 +168,14 @@ class Model:
             self.backlog.detach()
             self.changed()
 
-    def fail(self, reason: str, *, retry_after: float = math.inf) -> None:
+    def fail(self, reason: str, *, hopeless: bool = True) -> None:
         if self.failure is None:
             log.error("%s is out of service: %s", self.name, reason)
+            # The wait holds off the retries of those it fails. If there are none, it isn't needed.
+            seconds = RETRY_SECONDS if self.outside or self.inside else 0
             self.withdraw(reason)
-            self.retry_at = time.monotonic() + retry_after
+            self.hopeless = hopeless
+            self.retry_at = time.monotonic() + (HOPELESS_RETRY_SECONDS if hopeless else seconds)
 
     def withdraw(self, reason: str) -> None:
         """End its requests, and refuse later ones."""

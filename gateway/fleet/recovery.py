@@ -8,9 +8,6 @@ from gateway.fleet.model import Crash, Model
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 60  # until a request may have a failed model tried again
-HOPELESS_RETRY_SECONDS = 600  # likewise, where only its owner can mend the cause
-
 _MAX_FAILED_LOADS = 5
 _MAX_STALLED_LOADS = 2
 _MAX_IDLE_DEATHS = 8
@@ -36,13 +33,17 @@ class Recovery:
             return 0
         return min(_FIRST_DELAY_SECONDS * 2.0 ** min(repeats - 1, 16), _LONGEST_DELAY_SECONDS)
 
+    def reset(self) -> None:
+        self._failed_loads = self._stalled_loads = self._deaths = 0
+
     def load_failed(self, crash: Crash, *, retryable: bool, stalled: bool) -> None:
         if self._step_down(crash):
             return
         self._failed_loads += 1
         self._stalled_loads += stalled
         if not retryable:
-            self.model.fail(crash.cause, retry_after=HOPELESS_RETRY_SECONDS)
+            self.model.ladder.clear()
+            self.model.fail(crash.cause)
         elif self._failed_loads >= _MAX_FAILED_LOADS or self._stalled_loads >= _MAX_STALLED_LOADS:
             self._give_up(crash, self._failed_loads)
 
@@ -76,4 +77,5 @@ class Recovery:
 
     def _give_up(self, crash: Crash, count: int) -> None:
         reason = f"{count} workers in a row have failed; the last time, {crash.cause}"
-        self.model.fail(reason, retry_after=RETRY_SECONDS)
+        self.model.ladder.clear()
+        self.model.fail(reason, hopeless=False)

@@ -3,17 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from pathlib import Path
 
 from gateway.config import Settings
 from gateway.errors import Invalid, NoSuchModel, Unavailable, quote
 from gateway.fleet.budget import Reservation, TooBig, reserve
 from gateway.fleet.catalog import Catalog, Entry
 from gateway.fleet.claim import Claim
+from gateway.fleet.guest import Guest
 from gateway.fleet.ledger import Ledger
 from gateway.fleet.link import Link
 from gateway.fleet.model import Model
-from gateway.fleet.supervisor import Supervisor, watch
+from gateway.fleet.supervisor import Supervisor
 from gateway.fleet.worker import Worker
 from protocol import frames
 
@@ -30,7 +30,7 @@ class Fleet:
         self._settings = settings
         self._catalog = catalog
         self._supervisors: dict[str, Supervisor] = {}  # made at a model's first use
-        self._by_hand: dict[str, Model] = {}
+        self._guests: dict[str, Guest] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._closed = False
         self._listening = asyncio.create_task(self._listen())
@@ -41,7 +41,7 @@ class Fleet:
     @property
     def models(self) -> dict[str, Model]:
         """Those that have been asked for. `contexts` has all that can be."""
-        return {name: each.model for name, each in self._supervisors.items()} | self._by_hand
+        return {name: each.model for name, each in (self._supervisors | self._guests).items()}
 
     @property
     def generating(self) -> bool:
@@ -66,7 +66,7 @@ class Fleet:
 
     async def load(self, model: Model) -> None:
         """Wait until the model is ready. One that has failed is tried afresh."""
-        if model.failure is not None and model.name not in self._by_hand:
+        if model.failure is not None and model.name not in self._guests:
             await model.until(lambda: model.phase == "unloaded" or model.failure is None)
             if not self._closed:
                 model.failure = None
@@ -75,7 +75,7 @@ class Fleet:
 
     async def unload(self, model: Model) -> None:
         """Let its replies finish, and wait for its worker's exit."""
-        if model.name in self._by_hand:
+        if model.name in self._guests:
             raise Invalid(f"{model.name}'s worker was started by hand; stop it by hand")
         model.preload = False
         model.dismissed = model in self.ledger.held
@@ -88,8 +88,8 @@ class Fleet:
         self._listening.cancel()
         for supervisor in self._supervisors.values():
             supervisor.retire(_SHUTTING_DOWN)
-        for model in self._by_hand.values():
-            model.withdraw(_SHUTTING_DOWN)
+        for guest in self._guests.values():
+            guest.retire(_SHUTTING_DOWN)
         await asyncio.wait([self._listening, *self._tasks])
 
     def kill(self) -> None:
@@ -99,7 +99,9 @@ class Fleet:
                 model.process.kill()
 
     def _supervise(self, entry: Entry) -> Model:
-        supervisor = Supervisor(entry, self._size, self.ledger, self._settings, self.endpoint)
+        supervisor = Supervisor(
+            entry, self._catalog, self._size, self.ledger, self._settings, self.endpoint
+        )
         self._supervisors[entry.name] = supervisor
         self._run(supervisor.run())
         return supervisor.model
@@ -118,11 +120,11 @@ class Fleet:
         return contexts
 
     def _names(self) -> list[str]:
-        names = [*(entry.name for entry in self._catalog.entries()), *self._by_hand]
+        names = [*(entry.name for entry in self._catalog.entries()), *self._guests]
         return [*dict.fromkeys(names)]
 
     def _only_name(self) -> str:
-        names = [*(ref.name for ref in self._settings.models), *self._by_hand]
+        names = [*(ref.name for ref in self._settings.models), *self._guests]
         names = names or [ref.name for ref in self._settings.listed] or self._names()
         if len(names) != 1:
             raise Invalid(f"`model` is missing; {self._served()}", param="model")
@@ -157,28 +159,23 @@ class Fleet:
 
     def _register(self, worker: Worker) -> None:
         name = worker.hello.model
-        model = self.models.get(name)
+        model, guest = self.models.get(name), self._guests.get(name)
         if model and model.process and model.process.pid == worker.hello.pid:
             model.worker = worker
-        elif model and self._has_worker(model):
+        elif guest.occupied if guest else model and model.phase != "unloaded":
             self._refuse(worker.identity, f"{name!r} has a worker; rename this one with NAME=MODEL")
         elif worker.connected():  # or it is a late word from one of our own
             log.info("a worker started by hand (pid %d) offers %r", worker.hello.pid, name)
-            model = self._by_hand[name] = Model(name, Path(worker.hello.folder))
-            model.worker, model.phase = worker, "loading"
-            self._run(self._host(model, worker))
+            if not (guest and guest.adopt(worker)):
+                if guest:
+                    guest.model.fail("a worker with another checkpoint has taken its name")
+                self._guests[name] = Guest(worker, self._settings)
+                self._run(self._host(self._guests[name]))
 
-    def _has_worker(self, model: Model) -> bool:
-        if model.name in self._by_hand:
-            return model.worker is not None and model.worker.connected()
-        return model.phase != "unloaded"
-
-    async def _host(self, model: Model, worker: Worker) -> None:
-        await watch(model, self._settings)
-        if not self._closed:  # it will join the next gateway
-            worker.send(frames.Refuse(model.failure or ""))
-        if self._by_hand.get(model.name) is model:
-            del self._by_hand[model.name]
+    async def _host(self, guest: Guest) -> None:
+        await guest.run()
+        if self._guests.get(guest.model.name) is guest:
+            del self._guests[guest.model.name]
 
     def _refuse(self, identity: bytes, reason: str) -> None:
         log.warning("refused a worker: %s", reason)

@@ -9,12 +9,14 @@ from dataclasses import replace
 
 from gateway.config import ModelSettings, Settings
 from gateway.fleet.budget import Reservation, TooBig, worker_flags
-from gateway.fleet.catalog import Entry
+from gateway.fleet.catalog import Catalog, Entry
 from gateway.fleet.headroom import await_free
 from gateway.fleet.ledger import Ledger
-from gateway.fleet.model import Crash, Model
+from gateway.fleet.model import RETRY_SECONDS, Crash, Model
 from gateway.fleet.process import Process
-from gateway.fleet.recovery import HOPELESS_RETRY_SECONDS, RETRY_SECONDS, Recovery
+from gateway.fleet.recovery import Recovery
+from gateway.fleet.weights import stamps
+from gateway.fleet.worker import Worker
 from gateway.text.checkpoint import read_checkpoint
 from protocol.frames import HEARTBEAT_SECONDS
 
@@ -22,12 +24,13 @@ log = logging.getLogger(__name__)
 
 # Deadlines are counted in ticks, never read off a clock, so that system sleep or a stall of the
 # gateway itself kills nobody.
-_TICK_SECONDS = 0.25
+TICK_SECONDS = 0.25
 _LAST_WORDS_SECONDS = 0.05  # a `Fatal` frame can arrive just after the exit that it explains
 _TOKENIZER_SECONDS = 300
 _CLEAN_GRACE_SECONDS = 30
 _HUNG_GRACE_SECONDS = 2
 _SETTLED_SECONDS = 60  # a worker that has lived this long was not in a loop of crashes
+_CLIMB_SECONDS = 600  # the longest that being busy keeps a model on a rung that it could leave
 _TURN_SECONDS = 5  # at least; and several times what the load took
 _TURN_LOADS = 3
 
@@ -36,6 +39,7 @@ class Supervisor:
     def __init__(
         self,
         entry: Entry,
+        catalog: Catalog,
         size: Callable[[Entry], Reservation],
         ledger: Ledger,
         settings: Settings,
@@ -44,10 +48,12 @@ class Supervisor:
         self.model = Model(entry.name, entry.folder, pinned=entry.settings.pinned)
         self._entry = entry
         self._size = size
-        self._flags = [f"--model={entry.name}={entry.folder}", f"--connect={endpoint}"]
+        self._catalog = catalog
+        self._endpoint = endpoint
         self._ledger = ledger
         self._settings = settings
         self._reading: asyncio.Task[None] | None = None
+        self._files: object = None  # as they were when the tokenizer was read
         self._retiring = False
 
     async def run(self) -> None:
@@ -58,25 +64,42 @@ class Supervisor:
                 if model.wanted:
                     await self._reside()
             except TooBig as error:
-                model.fail(str(error), retry_after=HOPELESS_RETRY_SECONDS)
+                model.fail(str(error))
             except Exception as error:  # whatever it was, its requests must not wait for ever
                 if not isinstance(error, OSError):
                     log.exception("the supervisor of %s failed", model.name)
-                model.fail(f"its worker can't be started: {error}", retry_after=RETRY_SECONDS)
+                model.fail(f"its worker can't be started: {error}", hopeless=False)
             self._ledger.release(model)
             model.phase, model.dismissed, model.turn_ends = "unloaded", False, math.inf
-            if model.failure is not None:
-                model.checkpoint = None  # its files may be mended before the next try
             model.changed()
-            await model.until(lambda: model.wanted or self._retiring)
+            await self._rest()
 
     def retire(self, reason: str) -> None:
         self._retiring = True
         self.model.withdraw(reason)
 
+    async def _rest(self) -> None:
+        """Wait to be wanted. A failure that may have passed is forgiven meanwhile."""
+        model = self.model
+
+        def called() -> bool:
+            return model.wanted or self._retiring
+
+        passing = model.failure is not None and not model.hopeless
+        if passing and not await model.until(called, RETRY_SECONDS):
+            # No request would come to a model that a health check keeps reporting as failed.
+            model.failure, model.preload = None, self._entry.at_start
+        await model.until(called)
+
     async def _reside(self) -> None:
         model = self.model
         model.phase = "waiting"
+        self._entry = self._catalog.refresh(self._entry)
+        model.folder = self._entry.folder
+        if (files := stamps(model.folder)) != self._files:
+            if self._reading:
+                self._reading.cancel()
+            self._files, model.checkpoint, self._reading = files, None, None
         reservation = self._size(self._entry)
         model.expected_context = reservation.context
         if model.outside:  # so that prompts can be checked while they wait
@@ -87,7 +110,8 @@ class Supervisor:
         model.used_at = time.monotonic()
         self._read()
         recovery = Recovery(model, forced=self._entry.settings.attention is not None)
-        flags = [*self._flags, *worker_flags(self._entry, reservation)]
+        flags = [f"--model={model.name}={model.folder}", f"--connect={self._endpoint}"]
+        flags += worker_flags(self._entry, reservation)
         while await self._run_worker(flags, recovery):
             await model.until(self._due_to_leave, recovery.delay)
             if not self._due_to_leave():
@@ -118,6 +142,7 @@ class Supervisor:
                 log.info("%s %s", "unloading" if leaving else "reloading", model.name)
                 model.phase = "unloading" if leaving else "loading"
                 model.lose_worker("it was unloaded")
+                recovery.reset()
                 return not leaving
             grace = _HUNG_GRACE_SECONDS
             if process.exit.done():
@@ -151,20 +176,22 @@ class Supervisor:
         def over() -> bool:
             return self._broken(process) or self._due_to_leave()
 
-        timeout, waited = self._settings.load_timeout, 0.0
-        while not await model.until(over, _TICK_SECONDS):
+        loading = overdue = 0.0
+        while not await model.until(over, TICK_SECONDS):
             if not (model.worker and model.worker.ready):
-                waited += _TICK_SECONDS
-                if waited >= timeout:
-                    return f"loading took over {timeout:g} s; if it is slow, raise --load-timeout"
-            elif stall := _count_silence(model, self._settings):
+                loading += TICK_SECONDS
+                if stall := _slow_load(loading, self._settings):
+                    return stall
+            elif stall := count_silence(model.worker, self._settings):
                 return stall
             elif model.serving and model.turn_ends == math.inf:
                 now = time.monotonic()
                 model.turn_ends = now + max(_TURN_SECONDS, _TURN_LOADS * (now - began))
                 model.preload = False
-            elif model.idle_seconds > _SETTLED_SECONDS and len(model.ladder.avoided()) < avoided:
-                break  # a step down is forgotten, and nobody would notice a restart
+            elif len(model.ladder.avoided()) < avoided:  # a step down is forgotten
+                overdue += TICK_SECONDS
+                if model.idle_seconds > _SETTLED_SECONDS or overdue > _CLIMB_SECONDS:
+                    break
         return None
 
     def _broken(self, process: Process) -> bool:
@@ -184,19 +211,6 @@ class Supervisor:
         return model.idle_seconds >= timeout
 
 
-async def watch(model: Model, settings: Settings) -> None:
-    """Follow a worker that was started by hand, until it goes. Only its owner can replace it."""
-    worker, reason = model.worker, None
-    assert worker
-    await read_tokenizer(model, ModelSettings())
-    while not reason and not await model.until(lambda: worker.lost, _TICK_SECONDS):
-        if not worker.connected():
-            reason = "its worker, which was started by hand, has gone"
-        elif worker.ready:
-            reason = _count_silence(model, settings)
-    model.fail(reason or worker.lost or "")
-
-
 async def read_tokenizer(model: Model, settings: ModelSettings) -> None:
     try:
         async with asyncio.timeout(_TOKENIZER_SECONDS):
@@ -204,15 +218,23 @@ async def read_tokenizer(model: Model, settings: ModelSettings) -> None:
     except Exception as error:  # broken files raise all kinds, down to bare Exception
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         reason = f"its tokenizer can't be loaded from {model.folder}: {cause}"
-        model.fail(reason, retry_after=HOPELESS_RETRY_SECONDS)
+        model.fail(reason)
         return
     model.checkpoint = checkpoint
     model.changed()
 
 
-def _count_silence(model: Model, settings: Settings) -> str | None:
-    if model.worker:
-        model.worker.silence += _TICK_SECONDS
-        if model.worker.silence > max(settings.hang_timeout, 2 * HEARTBEAT_SECONDS):
-            return f"the worker made no progress for {settings.hang_timeout:g} s"
+def count_silence(worker: Worker, settings: Settings) -> str | None:
+    """Call once a tick. If the worker has stalled, says how."""
+    worker.silence += TICK_SECONDS
+    if worker.ready is None:
+        return _slow_load(worker.silence, settings)
+    if worker.silence > max(settings.hang_timeout, 2 * HEARTBEAT_SECONDS):
+        return f"the worker made no progress for {settings.hang_timeout:g} s"
     return None
+
+
+def _slow_load(seconds: float, settings: Settings) -> str | None:
+    if seconds < settings.load_timeout:
+        return None
+    return f"loading took over {settings.load_timeout:g} s; if it is slow, raise --load-timeout"

@@ -11,7 +11,7 @@ class Worker:
         self.trying: Attention | None = None
         self.ready: Ready | None = None
         self.load = Load()
-        self.silence = 0.0  # seconds since its last step, as counted by its supervisor
+        self.silence = 0.0  # seconds since its last step, or of loading, as counted in ticks
         self.lost: str | None = None  # why, once it is; whatever it says later is ignored
         self.retryable = True
         self._link = link

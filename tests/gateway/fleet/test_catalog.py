@@ -123,3 +123,13 @@ def test_a_missing_model_stops_the_start_only_from_the_command_line(catalog, tmp
     assert served.find("away") is None
     folder = write(tmp_path / "disk")
     assert served.find("away").folder == folder
+
+
+@pytest.mark.parametrize("named", [[], ["org/a"]], ids=["only cached", "named"])
+def test_a_model_follows_the_hub_cache_when_its_revision_is_replaced(catalog, cache, named):
+    old = cache("org/a")
+    models = catalog("", *named)
+    entry = models.find("org/a")
+    new = cache("org/a", commit="b" * 40)
+    shutil.rmtree(old)
+    assert models.refresh(entry).folder == new

@@ -91,10 +91,11 @@ def test_a_sleep_of_the_whole_machine_is_not_a_hang(fleet):
     assert crashes(fleet, "frozen") == []
 
 
-def test_a_step_down_is_forgotten_and_later_each_time(monkeypatch):
+def test_a_step_down_is_forgotten_and_later_each_time_unless_days_apart(monkeypatch):
     now, steps = 0, ladder.Ladder()
     monkeypatch.setattr(ladder.time, "monotonic", lambda: now)
-    for seconds in (600, 1200):
+    for calm, seconds in [(0, 600), (0, 1200), (2 * 24 * 3600, 600)]:
+        now += calm
         steps.step_down("kernel", "a fault", in_service=False)
         now += seconds - 1
         assert [*steps.avoided()] == ["kernel"]

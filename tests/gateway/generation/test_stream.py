@@ -89,8 +89,7 @@ def test_a_client_that_leaves_cancels_every_choice(gateway, worker, stream, toke
 
 FAULTS = {
     "not numbers": lambda w, r, at: w.say(r, at, [], finish="error", error="not numbers"),
-    "out of memory": lambda w, r, at: w.send(Fatal("out of memory", retryable=True)),
-    "has gone": lambda w, r, at: w.close(),
+    "out of memory": lambda w, r, at: w.send(Fatal("out of memory", retryable=False)),
     "sent token 7": lambda w, r, at: w.say(r, 7, [A]),
 }
 
