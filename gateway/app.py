@@ -7,7 +7,7 @@ from starlette.routing import Route
 
 from gateway.api import chat, completions, errors, loading, messages, responses, status
 from gateway.api.access import RequireKey, RequireOrigin
-from gateway.api.body import CloseUnread
+from gateway.api.body import CloseUnread, LimitBodies
 from gateway.config import Settings
 from gateway.fleet.router import Fleet
 
@@ -40,6 +40,7 @@ def build_app(fleet: Fleet, settings: Settings) -> Starlette:
         )
     if settings.api_key:
         middleware.append(Middleware(RequireKey, settings.api_key))
+    middleware.append(Middleware(LimitBodies))
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=errors.HANDLERS)
     app.state.fleet = fleet
     return app

@@ -16,6 +16,7 @@ from protocol.models import ModelRef
 API_KEY_VARIABLE = "ROOTSTOCK_API_KEY"
 
 MAX_BODY_BYTES = 32 * 1024**2
+MAX_BODIES_BYTES = 256 * 1024**2  # of all the requests that are unanswered
 MAX_NESTING = 128
 MAX_CONTAINERS = 200_000  # arrays and objects in one body
 MAX_VALUES = 2_000_000

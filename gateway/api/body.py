@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway import config
-from gateway.errors import Invalid, TooLarge, TooSlow
+from gateway.errors import Invalid, QueueFull, TooLarge, TooSlow
 from protocol.sizes import format_size
 
 T = TypeVar("T")
@@ -94,6 +94,39 @@ async def _receive(http: Request) -> bytes:
             f"with no pause of {config.BODY_PAUSE_SECONDS} s"
         ) from None
     return b"".join(chunks)
+
+
+class LimitBodies:
+    """Bounds the bodies of all requests together. What is parsed from one lasts until its answer.
+
+    A small body is never refused, so large ones can't shut others out.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted_receive() -> Message:
+            nonlocal size
+            message = await receive()
+            arrived = len(message.get("body", b""))
+            size += arrived
+            self._held += arrived
+            if arrived and size > _INLINE_BYTES and self._held > config.MAX_BODIES_BYTES:
+                self._held, size = self._held - size, 0  # at once, or all would refuse each other
+                raise QueueFull(
+                    f"other requests' bodies fill the {format_size(config.MAX_BODIES_BYTES)} "
+                    "that the gateway holds; try again shortly"
+                )
+            return message
+
+        try:
+            await self._app(scope, counted_receive, send)
+        finally:
+            self._held -= size
 
 
 class CloseUnread:

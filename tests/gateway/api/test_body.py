@@ -1,5 +1,7 @@
 import json
+import select
 import socket
+from contextlib import ExitStack
 from typing import Any
 
 import pytest
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 from gateway import config
 from gateway.api.body import decode
 from gateway.errors import Invalid
-from tests.support.gateway import sse_data
+from tests.support.gateway import sse_data, wait_for
 
 PATH = "/v1/completions"
 HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
@@ -65,6 +67,23 @@ def test_curls_default_content_type_and_a_lone_surrogate_are_accepted(gateway):
         headers={"content-type": "application/x-www-form-urlencoded"},
     )
     assert response.json()["usage"]["prompt_tokens"] == len("a\ufffd".encode())
+
+
+def test_bodies_are_bounded_together_and_a_small_one_still_passes(gateway):
+    size = config.MAX_BODY_BYTES
+    unfinished = HEAD + b"Content-Length: %d\r\n\r\n" % size + b" " * (size - 1)
+    body = b'{"model": "puppet", "prompt": "a"}'
+    with ExitStack() as stack:
+        clients = []
+        for _ in range(config.MAX_BODIES_BYTES // size + 1):
+            clients.append(
+                stack.enter_context(socket.create_connection(("127.0.0.1", gateway.port)))
+            )
+            clients[-1].sendall(unfinished)
+        (refused,), _, _ = select.select(clients, [], [], 30)
+        assert refused.recv(4096).startswith(b"HTTP/1.1 429")
+        assert gateway.http.post(PATH, content=body).status_code == 200
+    wait_for(lambda: gateway.http.post(PATH, content=body + b" " * 1_000_000).status_code == 200)
 
 
 def test_a_body_that_stalls_times_out(gateway):
