@@ -8,6 +8,8 @@ import mlx.nn as nn
 from mlx.utils import tree_flatten
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from benchmarks.sweep import build
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 SPECIALS = ["<|pad|>", "<|im_start|>", "<|im_end|>"]
@@ -19,6 +21,8 @@ TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+KINDS = {"full": "qwen3", "sliding": "gpt_oss", "hybrid": "qwen3_next"}  # of cache
 
 LLAMA = {
     "model_type": "llama",
@@ -53,6 +57,13 @@ def write_tokenizer(folder, vocab_size=LLAMA["vocab_size"], template=TEMPLATE):
         "chat_template": template,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_kind(folder, kind, template=TEMPLATE):
+    """Write the sweep's model for one of `KINDS`, cut to two layers."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+    write_tokenizer(build.write(folder, KINDS[kind], **layers), template=template)
+    return folder
 
 
 def write_model(folder, *, dtype=mx.float32, bits=None, seed=0, template=TEMPLATE, **overrides):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -42,9 +43,13 @@ class Worker:
         )
         self.replies = defaultdict(Reply)
         self.loads = []
-        self.greeting = [self.receive()]
-        while not isinstance(self.greeting[-1], frames.Ready | frames.Fatal):
-            self.greeting.append(self.receive())
+        try:
+            self.greeting = [self.receive()]
+            while not isinstance(self.greeting[-1], frames.Ready | frames.Fatal):
+                self.greeting.append(self.receive())
+        except BaseException:
+            self.__exit__()
+            raise
         self.ready = self.greeting[-1]
 
     def __enter__(self):
@@ -61,7 +66,11 @@ class Worker:
         self._socket.send_multipart([self._identity, data])
 
     def receive(self):
-        assert self._socket.poll(120_000), "the worker fell silent"
+        deadline = time.monotonic() + 120
+        while not self._socket.poll(200):
+            assert time.monotonic() < deadline, "the worker fell silent"
+            status = self.process.poll()
+            assert status is None or self._socket.poll(200), f"the worker exited with {status}"
         self._identity, data = self._socket.recv_multipart()
         frame = frames.decode_to_gateway(data)
         if isinstance(frame, frames.Step):

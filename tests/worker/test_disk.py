@@ -2,32 +2,25 @@
 
 import os
 import random
+import resource
+import shutil
 import signal
+import sys
 
 import mlx.core as mx
 import pytest
 
 from tests.support.gateway import wait_for
-from tests.support.models import write_model
+from tests.support.models import KINDS, write_kind, write_model
 from tests.support.reference import Reference, prompt, request
 from tests.support.worker import Worker
+from worker.cache.prefix import extend_names
 
-KINDS = {
-    "full": {},
-    "sliding": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40},
-    "hybrid": {
-        "model_type": "lfm2",
-        "layer_types": ["conv", "full_attention"],
-        "norm_eps": 1e-5,
-        "conv_bias": False,
-        "conv_L_cache": 3,
-        "block_dim": 64,
-        "block_ff_dim": 128,
-        "block_multiple_of": 32,
-        "block_ffn_dim_multiplier": 1.0,
-        "block_auto_adjust_ff_dim": False,
-    },
-}
+DAMAGES = [
+    lambda path, _: os.truncate(path, 100),
+    lambda path, _: path.write_bytes(path.read_bytes()[:-3] + b"bad"),
+    lambda path, other: path.write_bytes(other.read_bytes()),
+]
 
 
 def files(home, pattern="*"):
@@ -41,9 +34,10 @@ def stop(worker):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_conversation_outlives_its_worker_and_damage_costs_only_a_miss(tmp_path, kind):
-    folder = write_model(tmp_path / "model", **KINDS[kind])
+    folder = write_kind(tmp_path / "model", kind)
     reference = Reference(folder)
     system, history = prompt(100), prompt(100)
+    others = [prompt(200) for _ in DAMAGES]
 
     def ask(worker, tokens):
         asked = request(tokens + prompt(9), checkpoints=[100, len(tokens)])
@@ -53,6 +47,7 @@ def test_a_conversation_outlives_its_worker_and_damage_costs_only_a_miss(tmp_pat
 
     with Worker(folder, home=tmp_path) as worker:
         assert ask(worker, system + history) == (0, 0)
+        worker.generate(*(request([*tokens, 1], 1) for tokens in others))
         stop(worker)
     for path in [tmp_path / "cache", *files(tmp_path)]:
         assert path.stat().st_mode & 0o077 == 0
@@ -63,20 +58,13 @@ def test_a_conversation_outlives_its_worker_and_damage_costs_only_a_miss(tmp_pat
         assert ask(worker, system + history) == (192, 0)
 
         rng = random.Random(0)
-        for damage in (
-            lambda path, _: os.truncate(path, 100),
-            lambda path, _: path.write_bytes(path.read_bytes()[:-3] + b"bad"),
-            lambda path, other: path.write_bytes(other.read_bytes()),
-        ):
-            # Another worker writes these, so this one can have them only from the disk.
-            before, tokens = set(files(tmp_path)), prompt(200)
-            with Worker(folder, home=tmp_path) as writer:
-                writer.generate(request([*tokens, 1], 1))
-                stop(writer)
-            new = sorted(set(files(tmp_path)) - before, key=lambda path: path.stat().st_mtime_ns)
+        for damage, tokens in zip(DAMAGES, others, strict=True):
+            names = []
+            extend_names(names, tokens, 16)
+            new = [path for name in reversed(names) for path in files(tmp_path, f"{name.hex()}.*")]
             suffix = rng.choice(sorted({path.suffix for path in new} - {".page"}) or [".page"])
             victim = next(path for path in new if path.suffix == suffix)
-            damage(victim, next(path for path in before if path.suffix == suffix))
+            damage(victim, next(path for path in files(tmp_path, f"*{suffix}") if path != victim))
             assert ask(worker, tokens)[0] < 192
 
 
@@ -131,6 +119,35 @@ def test_other_weights_never_get_these_pages(tmp_path):
             assert worker.generate(request(tokens))[0].cached == 0
             stop(worker)
     assert len(files(tmp_path)) == 3 * 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_full_disk_fails_no_request_and_what_it_or_a_deletion_lost_is_saved_again(
+    tmp_path, llama, reference
+):
+    tokens, (_, most) = prompt(161), resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def ask(worker, tokens):
+        asked = request(tokens, 2)
+        reference.check(asked, *worker.generate(asked))
+
+    with Worker(llama, home=tmp_path) as worker:
+        resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (1000, most))
+        ask(worker, tokens)
+        wait_for(lambda: [*tmp_path.glob("cache/*")] and not files(tmp_path))
+        ask(worker, tokens)
+        assert files(tmp_path, "*.page") == []
+
+        resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (most, most))
+        ask(worker, prompt(17))
+        wait_for(lambda: files(tmp_path, "*.page"))
+        ask(worker, tokens)
+        wait_for(lambda: len(files(tmp_path, "*.page")) == 11)
+
+        shutil.rmtree(tmp_path / "cache")
+        ask(worker, tokens)
+        stop(worker)
+    assert len(files(tmp_path, "*.page")) == 10
 
 
 @pytest.mark.parametrize("fault", ["off", "unwritable"])

@@ -2,19 +2,16 @@
 
 import pytest
 
-from benchmarks.sweep import build
+from tests.support.models import KINDS, write_kind
 from tests.support.reference import Reference, prompt, request
 from tests.support.worker import Worker
 
 PAGE = 16
-MODELS = {"full": "qwen3", "sliding": "gpt_oss", "hybrid": "qwen3_next"}
 
 
-@pytest.fixture(scope="module", params=MODELS)
+@pytest.fixture(scope="module", params=KINDS)
 def served(request, tmp_path_factory):
-    name = MODELS[request.param]
-    two_layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-    folder = build.write(tmp_path_factory.mktemp(name), name, **two_layers)
+    folder = write_kind(tmp_path_factory.mktemp(request.param), request.param)
     with Worker(folder) as worker:
         yield worker, Reference(folder)
 

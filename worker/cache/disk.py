@@ -39,7 +39,7 @@ class Disk:
         self._writer = ThreadPoolExecutor(1, "disk-writer")
         self._readers = ThreadPoolExecutor(4, "disk-reader")
         self._writing: Future[None] | None = None
-        self._failing = False
+        self.failing = False
 
     @property
     def busy(self) -> bool:
@@ -92,9 +92,9 @@ class Disk:
             for file in files:
                 action(*file)
         except OSError as error:
-            if not self._failing:
+            if not self.failing:
                 logger.warning("can't write to the disk cache, and serving on without: %s", error)
-            self._failing = True
+            self.failing = True
 
     def _write(self, entry: Entry, data: memoryview, stamp: int) -> None:
         if not self._folder.is_dir():  # the owner may delete the cache at any time
@@ -113,7 +113,7 @@ class Disk:
         except OSError:
             draft.unlink(missing_ok=True)
             raise
-        self._failing = False
+        self.failing = False
 
     def _touch(self, entry: Entry, stamp: int) -> None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

@@ -172,8 +172,15 @@ class Store:
         self.window_pages.release(lease.window_table[lease.window_start :].tolist())
         self._unclaimed += lease.window_claim
 
+    def save_again(self, lease: Lease, names: list[bytes], depth: int) -> None:
+        """The disk has lost a prefix that was published before this lease."""
+        for index in range(depth):
+            self._queue(("page", names[index]), lease, index)
+        if names[depth - 1] in self.checkpoints:
+            self._save_checkpoint(lease, names, depth)
+
     def _save_checkpoint(self, lease: Lease, names: list[bytes], depth: int) -> None:
-        lease.saved, name = depth, names[depth - 1]
+        lease.saved, name = max(lease.saved, depth), names[depth - 1]
         for index, at in enumerate(range(self.window_start(depth), depth)):
             self._queue(("window", names[at]), lease, at, name, index)
         self._queue(("state", name), lease, depth, name)

@@ -34,6 +34,7 @@ class Archive:
             "state": footprint.state,
         }
         self._disk = Disk(root, key, cap, sizes)
+        self._cap = cap
         self._next_save = 0.0
         store.saving = True
 
@@ -66,8 +67,10 @@ class Archive:
             self._store.attach(lease, names, depth)
         return True
 
-    def touch(self, names: list[bytes], depth: int) -> None:
+    def touch(self, lease: Lease, names: list[bytes], depth: int) -> None:
         """Tell the quota that a prefix is in use, even if memory served it."""
+        if depth and self._has_lost(names, depth):
+            self._store.save_again(lease, names, depth)
         now = time.time_ns()
         entries: list[Entry] = [("page", name) for name in names[:depth]]
         if self._store.geometry.needs_checkpoints:
@@ -120,6 +123,17 @@ class Archive:
             self._disk.wait()
             self.save()
         self._disk.close()
+
+    def _has_lost(self, names: list[bytes], depth: int) -> bool:
+        """Whether to mend a prefix that went with a deleted folder, or met a full disk.
+
+        Without it, all the pages that follow would be saved in vain. But if memory holds much of
+        what the cap does, the quota may have taken it, and would do so again at every turn.
+        """
+        pages, disk = self._store.pages, self._disk
+        if disk.failing or (pages.used + pages.cached) * disk.sizes["page"] > self._cap // 4:
+            return False
+        return not (disk.has(("page", names[0])) and disk.has(("page", names[depth - 1])))
 
     def _batch(self, kind: Kind) -> int:
         return max(1, _BATCH_BYTES // max(1, self._disk.sizes[kind]))

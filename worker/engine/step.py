@@ -74,8 +74,9 @@ class Engine:
 
     def cancel(self, request_id: int) -> None:
         if sequence := self._sequences.pop(request_id, None):
-            if self._archive and sequence.cached:
-                self._archive.touch(sequence.names, sequence.cached // self._store.page_size)
+            if self._archive and sequence.cached and sequence.lease:
+                depth = sequence.cached // self._store.page_size
+                self._archive.touch(sequence.lease, sequence.names, depth)
             self.scheduler.remove(sequence)
             del self._decoder.choosers[sequence]
 
