@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import socket
+import threading
 from types import FrameType
 
 import uvicorn
@@ -24,12 +25,14 @@ from gateway.fleet.router import Fleet
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
+_THREAD_SECONDS = 1
 _OPEN_FILES = 10_240  # macOS starts a process with 256, and allows this many
 
 
 def run(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s gateway: %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("gateway").setLevel(logging.INFO)
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that torch is absent
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
@@ -58,6 +61,15 @@ async def _serve(
             await server.serve([listener])
         finally:
             await server.close_fleet()
+    # Python would wait for a thread that is stuck in a tokenizer or on a dead disk.
+    deadline = threading.Timer(_THREAD_SECONDS, os._exit, [0])
+    deadline.daemon = True
+    deadline.start()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A shutdown cancels the requests of clients that stall, which is no fault to trace."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 class _Server(uvicorn.Server):

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -53,12 +54,23 @@ def test_ctrl_c_lets_replies_finish_and_a_second_ends_the_rest_with_an_error(tin
         assert "Traceback" not in gateway.log
 
 
-def test_stopping_during_a_load_leaves_no_process(tiny):
-    with Gateway(f"tiny={tiny}") as gateway:
+def test_stopping_during_a_load_leaves_no_process_whatever_is_stuck(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    own = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": [None, "own.Own"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(own))
+    (folder / "own.py").write_text("import time\nprint('stuck', flush=True)\ntime.sleep(600)")
+    env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    with (
+        Gateway(f"tiny={folder}", "--trust-remote-code", "--memory", "1GB", env=env) as gateway,
+        socket.create_connection(("127.0.0.1", gateway.port)) as client,
+    ):
+        wait_for(lambda: "stuck" in gateway.log)
+        client.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: 9\r\n\r\n{")
         worker = gateway.worker("tiny")
         assert worker["state"] == "loading"
-        assert gateway.stop() == 0
-        assert not psutil.pid_exists(worker["pid"])
+        gateway.process.terminate()
+        wait_for(lambda: not psutil.pid_exists(worker["pid"]))
+        assert gateway.stop() == 0  # a second signal, so as not to wait for the client
         assert "Traceback" not in gateway.log
 
 
