@@ -5,7 +5,7 @@ attention in every layer. A wrong guess changes the context that fits, never the
 worker divides the bytes that it is given by the true cost.
 """
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 from protocol.sizes import packed_size
@@ -46,6 +46,7 @@ _SYNONYMS = {
     "mamba_d_conv": ("conv_kernel",),
     "mamba_n_groups": ("n_groups",),
 }
+_MOST_LAYERS = 10_000
 _STATE_SIZE = 4  # recurrent state is float32 whatever the weights are
 
 
@@ -69,7 +70,7 @@ def cache_cost(config: Config, float_size: int, kv_bits: int | None = None) -> C
         config = _normalised(config)
         kinds = _layer_kinds(config)
         full, sliding, recurrent = map(kinds.count, (_FULL, _SLIDING, _RECURRENT))
-        return CacheCost(
+        cost = CacheCost(
             full and full * token_bytes(_FULL),
             sliding and sliding * token_bytes(_SLIDING),
             sliding and int(config["sliding_window"]),
@@ -77,6 +78,7 @@ def cache_cost(config: Config, float_size: int, kv_bits: int | None = None) -> C
         )
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError):
         return _UNKNOWN  # if the config is broken rather than unusual, the worker will say so
+    return cost if min(astuple(cost)) >= 0 else _UNKNOWN
 
 
 def _normalised(config: Config) -> Config:
@@ -95,6 +97,8 @@ def _layer_kinds(config: Config) -> list[str]:
     family = config["model_type"]
     if "layer_types" in config and family != "falcon_h1":
         kinds = [_KINDS.get(name, _FULL) for name in config["layer_types"]]
+    elif config["num_hidden_layers"] > _MOST_LAYERS:
+        raise ValueError("too many layers to be real")
     else:
         kinds = [
             kind for at in range(config["num_hidden_layers"]) for kind in _kinds_at(config, at)

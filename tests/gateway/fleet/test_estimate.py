@@ -137,7 +137,13 @@ def test_the_estimate_is_what_the_worker_finds(family, dtype, bits):
 
 @pytest.mark.parametrize(
     "damage",
-    [{"num_attention_heads": 0, "head_dim": None}, {"text_config": 3}, {"num_hidden_layers": "2"}],
+    [
+        {"num_attention_heads": 0, "head_dim": None},
+        {"text_config": 3},
+        {"num_hidden_layers": "2"},
+        {"num_hidden_layers": 10**9},
+        {"head_dim": -3},
+    ],
 )
 def test_a_config_that_makes_no_sense_still_gets_a_pool(damage):
     assert cache_cost(LLAMA | damage, 2) == cache_cost({}, 2)
