@@ -1,5 +1,6 @@
 """What the prefix cache costs and saves."""
 
+import asyncio
 import random
 import statistics
 import tempfile
@@ -8,7 +9,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import click
+import httpx2
 
+from gateway.bench.launch import SERVE, launch
 from protocol.frames import Generate, Output
 from protocol.models import ModelRef
 from worker.cache.geometry import Footprint, Geometry
@@ -16,6 +19,11 @@ from worker.cache.store import Store
 from worker.engine.pace import Pace
 from worker.engine.scheduler import Scheduler
 from worker.options import Options
+
+_ADVICE = (
+    "Its rootstock may be a dwarfing one, or its soil may drain badly. Water it deeply once a "
+    "week, keep the grass from its trunk, and prune it in winter."
+)
 
 
 @click.group(help=__doc__)
@@ -47,6 +55,45 @@ def restore(model: ModelRef, tokens: int) -> None:
                 line += f"; {outputs[0].restored} tokens, {size / 1e9:.2f} GB at {rate:.2f} GB/s"
             click.echo(line)
             engine.close()
+
+
+@main.command()
+@click.argument("model")
+@click.option("--turns", default=16, help="Questions and answers before the last question.")
+@click.option("--restarts", default=3)
+def restart(model: str, turns: int, restarts: int) -> None:
+    """Time a conversation's first token over HTTP: cold, and after each restart of the gateway."""
+    talk = []
+    for tree in range(turns):
+        talk += [
+            {"role": "user", "content": f"Tree {tree} of the orchard has grown little. Why?"},
+            {"role": "assistant", "content": _ADVICE},
+        ]
+    with tempfile.TemporaryDirectory() as home:
+        for run, label in enumerate(["cold", *["after a restart"] * restarts]):
+            # As when a conversation goes on, no run has seen the last question.
+            question = {"role": "user", "content": f"{run + 2} more are ill. What now?"}
+            result = asyncio.run(_first_token(model, Path(home), [*talk, question]))
+            click.echo(f"{label}: {result}")
+
+
+async def _first_token(model: str, home: Path, messages: list[dict[str, str]]) -> str:
+    command = ["env", f"ROOTSTOCK_HOME={home}", *SERVE, f"timed={model}"]
+    async with (
+        launch(command, home / "log") as (url, _),
+        httpx2.AsyncClient(base_url=url, timeout=900, trust_env=False) as http,
+    ):
+        listening = time.perf_counter()
+        (await http.post("/v1/models/timed/load")).raise_for_status()
+        began = time.perf_counter()
+        reply = await http.post(
+            "/v1/chat/completions", json={"messages": messages, "max_tokens": 1}
+        )
+        seconds, usage = time.perf_counter() - began, reply.raise_for_status().json()["usage"]
+    return (
+        f"loaded in {began - listening:.1f} s, then the first token in {seconds:.2f} s; "
+        f"{usage['prompt_tokens_details']['cached_tokens']} of {usage['prompt_tokens']} cached"
+    )
 
 
 @main.command()
