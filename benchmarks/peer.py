@@ -5,7 +5,12 @@ from collections.abc import Callable
 from http.server import ThreadingHTTPServer
 
 import mlx.core as mx
-from mlx_lm import server
+
+from protocol.imports import import_transformers_without_torch
+
+import_transformers_without_torch()  # as Rootstock does, so that launch times compare
+
+from mlx_lm import server  # noqa: E402
 
 _stock_get: Callable[[server.APIHandler], None] = server.APIHandler.do_GET
 

@@ -13,6 +13,7 @@ import zmq
 
 from protocol import home
 from protocol.frames import LADDER
+from protocol.imports import import_transformers_without_torch
 from protocol.models import ModelNotFound, ModelRef
 from protocol.sizes import parse_size
 from worker import lifeline
@@ -100,6 +101,7 @@ def main(model: ModelRef, connect: str | None, pipe: int | None, **options: Any)
         raise click.BadParameter(f"{error}; expected ipc://PATH", param_hint="--connect") from error
     except (ModelNotFound, OSError) as error:
         raise click.ClickException(str(error)) from error
+    import_transformers_without_torch()
     status = Loop(model.name, folder, Options(**options), link).run()
     link.close()
     if status:

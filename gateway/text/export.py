@@ -11,6 +11,8 @@ from typing import Any
 
 import msgspec
 
+from protocol.imports import import_transformers_without_torch
+
 _BEHAVIOUR = ("apply_chat_template", "decode", "_decode", "convert_ids_to_tokens")
 
 
@@ -32,7 +34,8 @@ class Words(msgspec.Struct):
 
 
 def auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
-    from transformers import AutoTokenizer  # a second or more, so not before workers start
+    import_transformers_without_torch()  # a second or more, so not before workers start
+    from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(
         folder, local_files_only=True, trust_remote_code=trust_remote_code
@@ -40,9 +43,9 @@ def auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
 
 
 def export(folder: Path) -> Export:
+    source = auto_tokenizer(folder)
     from transformers import TokenizersBackend as Plain
 
-    source = auto_tokenizer(folder)
     if any(getattr(type(source), name) is not getattr(Plain, name) for name in _BEHAVIOUR):
         raise TypeError(f"{type(source).__name__} has behaviour that data can't hold")
     whole = msgspec.json.decode(source.backend_tokenizer.to_str())

@@ -14,6 +14,7 @@ import tokenizers
 from gateway.text.export import Export, Words, auto_tokenizer
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
+from protocol.imports import import_transformers_without_torch
 
 LARGE_BYTES = 3 * 1024**2  # for a smaller tokenizer.json, a child process costs more than it saves
 _EXPORT_SECONDS = 120
@@ -49,6 +50,7 @@ def _through_child(folder: Path) -> tuple[Tokenizer, Template] | None:
         return None  # loading it here will work, or say why not
     digest = hashlib.sha256(export.words).digest()
     with _loading:
+        import_transformers_without_torch()
         from transformers import TokenizersBackend
 
         if (tokenizer := _in_use.get(digest)) is None:

@@ -43,7 +43,8 @@ class Chooser:
         if self._adjusts:
             self._said = np.zeros(vocab_size, np.bool_)
             self._factors = np.ones(vocab_size, np.float32)
-            self._factors[request.prompt] = settings.repetition_penalty
+            prompt = np.array(request.prompt)  # an image's ids lie beyond the vocabulary
+            self._factors[prompt[prompt < vocab_size]] = settings.repetition_penalty
             self._offsets = np.zeros(vocab_size, np.float32)
             self._offsets[list(settings.logit_bias)] = list(settings.logit_bias.values())
         for token in request.emitted:
@@ -154,27 +155,39 @@ def next_inputs(previous: Sampled | None, rows: list[int | None], known: list[in
 
 
 def _draw(scores: mx.array, choosers: list[Chooser]) -> mx.array:
-    """Gumbel-max, with noise indexed by token id: small changes in logits rarely change it."""
     filters = np.array([chooser.filters() for chooser in choosers], np.float32)
-    temperature, top_k, top_p, min_p = (mx.array(column[:, None]) for column in filters.T)
-    scores = (scores.astype(mx.float32) - mx.max(scores, axis=-1, keepdims=True)) / temperature
-    floor = mx.log(min_p)
-    if filters[:, 1].any() or (filters[:, 2] < 1).any():
-        floor = mx.maximum(floor, _lowest_kept(scores, top_k, top_p))
     keys = np.frombuffer(b"".join(chooser.key() for chooser in choosers), np.uint32)
-    size = scores.shape[-1]
-    noise = mx.vmap(lambda key: mx.random.gumbel((size,), key=key))(mx.array(keys.reshape(-1, 2)))
-    return mx.argmax(mx.where(scores >= floor, scores + noise, -mx.inf), axis=-1).astype(mx.int32)
+    ranks = bool(filters[:, 1].any() or (filters[:, 2] < 1).any())
+    # On a CPU, compiling would call the C++ compiler in mid-request, for no gain.
+    draw = _compiled_gumbel_max if device.on_gpu() else _gumbel_max
+    return draw(scores, mx.array(filters), mx.array(keys.reshape(-1, 2)), ranks)
 
 
-def _lowest_kept(scores: mx.array, top_k: mx.array, top_p: mx.array) -> mx.array:
-    """The lowest score that passes top-k, and then top-p among those that are left."""
-    ranked = -mx.sort(-scores, axis=-1)
-    kept = (mx.arange(scores.shape[-1]) < top_k) | (top_k == 0)
-    weights = mx.where(kept, mx.exp(ranked), 0)
-    before = mx.cumsum(weights, axis=-1, inclusive=False)
-    kept &= (before < top_p * mx.sum(weights, axis=-1, keepdims=True)) | (top_p >= 1)
-    return mx.min(mx.where(kept, ranked, 0), axis=-1, keepdims=True)
+def _gumbel_max(logits: mx.array, filters: mx.array, keys: mx.array, ranks: bool) -> mx.array:
+    """The noise is indexed by token id, so small changes in logits rarely change the choice."""
+    temperature, top_k, top_p, min_p = mx.split(filters, 4, axis=1)
+    highest = mx.max(logits, axis=-1, keepdims=True)
+    scores = (logits.astype(mx.float32) - highest) / temperature
+    allowed = scores >= mx.log(min_p)
+    if ranks:
+        allowed &= logits >= _lowest_kept(logits, highest, temperature, top_k, top_p)
+    noise = mx.vmap(lambda key: mx.random.gumbel(logits.shape[1:], key=key))(keys)
+    return mx.argmax(mx.where(allowed, scores + noise, -mx.inf), axis=-1).astype(mx.int32)
+
+
+_compiled_gumbel_max = mx.compile(_gumbel_max)
+
+
+def _lowest_kept(
+    logits: mx.array, highest: mx.array, temperature: mx.array, top_k: mx.array, top_p: mx.array
+) -> mx.array:
+    """The lowest logit that passes top-k, and then top-p among those that are left."""
+    rising = mx.sort(logits, axis=-1)  # in their own type, which is often half the bytes
+    kept = (mx.arange(logits.shape[-1], 0, -1) <= top_k) | (top_k == 0)
+    weights = mx.where(kept, mx.exp((rising.astype(mx.float32) - highest) / temperature), 0)
+    above = mx.cumsum(weights, axis=-1, reverse=True, inclusive=False)
+    kept &= (above < top_p * (above[:, :1] + weights[:, :1])) | (top_p >= 1)
+    return mx.min(mx.where(kept, rising, highest), axis=-1, keepdims=True)
 
 
 def _logprobs(logits: mx.array, tokens: mx.array, count: int) -> tuple[mx.array, ...]:
