@@ -35,6 +35,17 @@ class PromptTooLong(Invalid):
         )
 
 
+class InputTooLong(Invalid):
+    code = "context_length_exceeded"
+
+    def __init__(self, name: str, size: str, context: int, param: str) -> None:
+        super().__init__(
+            f"{name} has {size}, and this model takes {context} tokens; shorten it, or set "
+            "`truncate` to true",
+            param=param,
+        )
+
+
 class Unauthorized(RequestError):
     status, code = 401, "invalid_api_key"
 

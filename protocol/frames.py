@@ -16,6 +16,8 @@ MAX_TOP_LOGPROBS = 20
 Attention = Literal["compiled", "kernel", "portable", "stock"]
 LADDER: tuple[Attention, ...] = get_args(Attention)  # fastest first
 
+Kind = Literal["generation", "embedding", "rerank"]
+
 # "error" fails one request, as when the model's logits are not numbers; the worker lives on.
 Finish = Literal["stop", "length", "error"]
 
@@ -46,6 +48,12 @@ class Thinking(msgspec.Struct, frozen=True):
     closing: list[int]
 
 
+class Image(msgspec.Struct, frozen=True):
+    at: int  # the offset in the prompt of its placeholder, which the worker expands
+    data: bytes  # the file as the client sent it
+    low: bool = False  # one tile, or as few tokens as the model allows
+
+
 class Generate(Frame):
     """Start a reply, or with `emitted`, carry on with one that another worker began."""
 
@@ -59,6 +67,19 @@ class Generate(Frame):
     checkpoints: list[int] = []  # prompt offsets that later prompts are likely to share
     grammar: str = ""  # llguidance's, for the whole reply; EOS comes only where it accepts
     thinking: Thinking | None = None
+    # With these, the worker first reports the prompt's true length, and cuts `max_tokens` to the
+    # room left. If there is none, or none was asked for, it finishes there with "length".
+    images: list[Image] = []
+
+
+class Embed(Frame):
+    """Inputs for an embedder, or pairs for a reranker. They are answered in any order."""
+
+    id: int
+    inputs: list[list[int]]
+    splits: list[int]  # where each input's second segment starts; 0 if it has none
+    dimensions: int = 0  # keep only so many of each vector; 0 is all
+    emitted: list[int] = []  # indices of the inputs that another worker has answered
 
 
 class Cancel(Frame):
@@ -102,6 +123,8 @@ class Ready(Frame):
     page_size: int
     pages_total: int
     needs_checkpoints: bool = False  # whether `Generate.checkpoints` is of any use
+    kind: Kind = "generation"
+    dimensions: int = 0  # of an embedder's vectors
 
 
 class Logprobs(msgspec.Struct, array_like=True):
@@ -122,6 +145,9 @@ class Output(msgspec.Struct, omit_defaults=True):
     restored: int = 0  # those of them that it read from the disk tier
     finish: Finish | None = None
     error: str = ""
+    invalid: bool = False  # the error is the client's, as a broken image is
+    prompt_tokens: int = 0  # of a prompt with images, once they are expanded
+    vectors: list[bytes] = []  # for `Embed`: float32, of the inputs whose indices are in `tokens`
 
 
 class Load(msgspec.Struct):
@@ -134,6 +160,7 @@ class Load(msgspec.Struct):
     restore_seconds: float = 0.0  # spent reading the disk tier, since the worker started
     guessed: int = 0  # tokens speculated, likewise
     accepted: int = 0  # those of them that were right
+    encoded: int = 0  # tiles of images put through the encoder, likewise
 
 
 class Step(Frame):
@@ -148,7 +175,7 @@ class Fatal(Frame):
     retryable: bool
 
 
-ToWorker = Generate | Cancel | Introduce | Refuse
+ToWorker = Generate | Embed | Cancel | Introduce | Refuse
 ToGateway = Hello | Trying | Ready | Step | Fatal
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 # Weights, settings and tokenizer; not the ONNX, PyTorch and GGUF copies that many repos add.
 _FILES = [
     "*.json",
@@ -11,6 +13,7 @@ _FILES = [
     "*.py",
     "*.tiktoken",
     "*.txt",
+    "*_Dense/model.safetensors",  # sentence-transformers' projection
     "model*.safetensors",
     "tiktoken.model",
     "tokenizer.model",
@@ -25,6 +28,7 @@ _CONTEXT_KEYS = [
     "model_max_length",
 ]
 _UNSTATED_CONTEXT = 32768
+_LONGEST_CONTEXT = 2**30  # some configs say "unlimited" with a number that no frame can carry
 
 
 class ModelNotFound(Exception):
@@ -104,8 +108,17 @@ def is_complete(folder: Path) -> bool:
     files = weight_files(folder)
     if not files or not (folder / "config.json").is_file():
         return False
+    if any(not (dense / "model.safetensors").is_file() for dense in folder.glob("*_Dense")):
+        return False
     _, sharded, count = files[0].stem.rpartition("-of-")
     return not (sharded and count.isdigit()) or len(files) >= int(count)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+    except (OSError, ValueError):  # the worker reports a file that it can't do without
+        return {}
 
 
 def stated_context(config: dict[str, Any]) -> int:
@@ -114,7 +127,7 @@ def stated_context(config: dict[str, Any]) -> int:
         for key in _CONTEXT_KEYS:
             value = section.get(key) if isinstance(section, dict) else None
             if isinstance(value, int) and value > 0:
-                return value
+                return min(value, _LONGEST_CONTEXT)
     return _UNSTATED_CONTEXT
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import aclosing
-from typing import Protocol
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import aclosing, suppress
+from typing import Protocol, TypeVar
 
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -18,6 +19,8 @@ from gateway.generation.request import Request
 from gateway.generation.stream import generate
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Renderer(Protocol):
@@ -33,6 +36,20 @@ class Renderer(Protocol):
         """The end of a stream that has failed."""
 
 
+async def unless_client_leaves(work: Coroutine[None, None, T], receive: Receive) -> T:
+    working = asyncio.create_task(work)
+    leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        if working.cancel():
+            await asyncio.wait([working])
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
 class Reply(Response):
     def __init__(self, request: Request, renderer: Renderer, *, stream: bool) -> None:
         self._request = request
@@ -40,16 +57,8 @@ class Reply(Response):
         self._streamed = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if answering.cancel():
-                await asyncio.wait([answering])
-        if not answering.cancelled():
-            answering.result()
+        with suppress(ClientDisconnect):
+            await unless_client_leaves(self._answer(scope, receive, send), receive)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(generate(scope["app"].state.fleet, self._request)) as stream:

@@ -12,8 +12,8 @@ from gateway.errors import Unavailable
 from gateway.fleet.catalog import Entry
 from gateway.fleet.estimate import CacheCost, cache_cost
 from gateway.fleet.weights import float_size, weight_bytes
-from gateway.text.checkpoint import read_json
-from protocol.models import stated_context
+from protocol.embedders import BATCH_TOKENS, input_limit, kind_of, token_bytes
+from protocol.models import read_json, stated_context
 from protocol.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,14 @@ class _Needs:
         config = read_json(entry.folder / "config.json")
         bits = None if entry.settings.attention == "stock" else entry.settings.kv_bits
         self._cost = cache_cost(config, float_size(entry.folder), bits)
-        self._context = min(stated_context(config), entry.settings.max_context or sys.maxsize)
+        cap = entry.settings.max_context or sys.maxsize
+        self._context = min(stated_context(config), cap)
+        # Four full contexts, or enough for a batch where the context is short.
+        self._most_tokens = 4 * max(self._context, 8192)
+        if kind_of(entry.folder) != "generation":  # no cache: its pool holds a batch's activations
+            self._given_pool, self._cost = None, CacheCost(token_bytes(config))
+            self._context = min(input_limit(entry.folder), cap)
+            self._most_tokens = max(self._context, BATCH_TOKENS)
         weights = weight_bytes(entry.folder, entry.settings.adapter)
         self.least = self._reservation(
             weights,
@@ -132,8 +139,7 @@ class _Needs:
         most_scratch = _between(least.scratch, least.weights // 2, 1536 * _MB)
         scratch = min(least.scratch + extra // 4, most_scratch)
         extra -= scratch - least.scratch
-        # Four full contexts, or enough for a batch where the context is short.
-        most_pool = self._given_pool or _pool_for(4 * max(self._context, 8192), cost)
+        most_pool = self._given_pool or _pool_for(self._most_tokens, cost)
         for_state = max(extra // 3, extra - (most_pool - least.pool))
         state = min(least.state + for_state, _MOST_STATES * cost.state)
         pool = min(least.pool + extra - (state - least.state), most_pool)

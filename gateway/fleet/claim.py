@@ -10,7 +10,7 @@ from gateway.config import MAX_QUEUE
 from gateway.errors import QueueFull, RequestError, Unavailable
 from gateway.fleet.job import Job
 from gateway.fleet.model import Model, Serving
-from protocol.frames import Generate, Output, Ready
+from protocol.frames import Embed, Generate, Output, Ready
 
 Deliver = Callable[[Output | RequestError], None]
 
@@ -66,7 +66,7 @@ class Claim:
         ready = Ready(model.context or _UNKNOWN, _UNKNOWN, [], "stock", {}, 0, 0, 0, 0)
         return Serving(ready, model.checkpoint)
 
-    def submit(self, frame: Generate, deliver: Deliver) -> Job:
+    def submit(self, frame: Generate | Embed, deliver: Deliver) -> Job:
         """Unless it is cancelled, `deliver` is sure to get a finish or an error."""
         if self._error:
             raise self._error

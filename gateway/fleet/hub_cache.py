@@ -1,4 +1,4 @@
-"""The models in the Hugging Face cache that mlx-lm can load."""
+"""The models in the Hugging Face cache that a worker can load."""
 
 import ast
 import functools
@@ -6,10 +6,10 @@ import importlib.util
 import re
 from pathlib import Path
 
-from gateway.text.checkpoint import read_json
-from protocol.models import is_complete
+from protocol.embedders import kind_of, modules, objection
+from protocol.models import is_complete, read_json
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _NOT_GENERATIVE = ("Classification", "QuestionAnswering", "RewardModel")
 
 
@@ -41,6 +41,9 @@ def _can_load(folder: Path) -> bool:
     if not is_complete(folder) or not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         return False
     config = read_json(folder / "config.json")
+    if (kind := kind_of(folder)) != "generation":
+        # Without sentence-transformers' files, an encoder is likelier a tagger or a base model.
+        return (kind == "rerank" or bool(modules(folder))) and objection(folder) is None
     return (
         str(config.get("model_type")) in _model_types()
         and config.get("model_file") is None  # its own Python, which needs the owner's trust
@@ -57,5 +60,5 @@ def _model_types() -> frozenset[str]:
     package = Path(spec.origin).parent
     source = (package / "utils.py").read_text(encoding="utf-8")
     renamed = re.search(r"^MODEL_REMAPPING = (\{.*?^\})", source, re.MULTILINE | re.DOTALL)
-    modules = [path.stem for path in (package / "models").glob("*.py")]
-    return frozenset([*modules, *(ast.literal_eval(renamed[1]) if renamed else ())])
+    files = [path.stem for path in (package / "models").glob("*.py")]
+    return frozenset([*files, *(ast.literal_eval(renamed[1]) if renamed else ())])

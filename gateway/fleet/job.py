@@ -6,14 +6,16 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from gateway.errors import RequestError
-from protocol.frames import Generate, Output, encode
+from protocol.frames import Embed, Generate, Output, encode
 
 _PROBATION_TOKENS = 32  # a suspect that gets this far alone is cleared
 
 
 class Job:
+    """What it has emitted is a reply's tokens, or the indices of the inputs that have vectors."""
+
     def __init__(
-        self, frame: Generate, deliver: Callable[["Job", Output | RequestError], None]
+        self, frame: Generate | Embed, deliver: Callable[["Job", Output | RequestError], None]
     ) -> None:
         self.deliver = deliver
         self.id: int | None = None  # while a worker has it
@@ -28,7 +30,7 @@ class Job:
     def suspect(self) -> bool:
         return len(self._emitted) < self._cleared_at
 
-    def frame(self, wire_id: int) -> Generate:
+    def frame(self, wire_id: int) -> Generate | Embed:
         return replace(self._frame, id=wire_id, emitted=self._emitted)
 
     def record(self, output: Output) -> None:
@@ -46,5 +48,7 @@ class Job:
 
     def fingerprint(self) -> bytes:
         """The same for an SDK's retry, which may draw another seed."""
-        sampling = replace(self._frame.sampling, seed=0)
-        return hashlib.sha256(encode(replace(self._frame, id=0, sampling=sampling))).digest()
+        frame = replace(self._frame, id=0)
+        if isinstance(frame, Generate):
+            frame.sampling = replace(frame.sampling, seed=0)
+        return hashlib.sha256(encode(frame)).digest()

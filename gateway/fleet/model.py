@@ -16,7 +16,8 @@ from gateway.fleet.ladder import Ladder
 from gateway.fleet.process import Process
 from gateway.fleet.worker import Worker
 from gateway.text.checkpoint import Checkpoint
-from protocol.frames import Attention, Fatal, Ready, Step, ToGateway, Trying
+from protocol.embedders import kind_of
+from protocol.frames import Attention, Fatal, Kind, Ready, Step, ToGateway, Trying
 
 log = logging.getLogger(__name__)
 
@@ -94,6 +95,11 @@ class Model:
         if worker and worker.ready and worker.lost is None and self.checkpoint:
             return Serving(worker.ready, self.checkpoint)
         return None
+
+    @property
+    def kind(self) -> Kind:
+        worker = self.worker
+        return worker.ready.kind if worker and worker.ready else kind_of(self.folder)
 
     @property
     def context(self) -> int | None:

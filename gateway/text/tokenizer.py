@@ -1,9 +1,9 @@
 """Text to token ids, and each id back to its bytes."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
-from gateway.errors import PromptTooLong
+from gateway.errors import PromptTooLong, Unavailable
 
 _SLICE = 64 * 1024  # characters
 _SLICE_ERROR = 16  # more tokens than cutting the text in two can add
@@ -16,6 +16,15 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+
+
+class Wrapping(NamedTuple):
+    """The special tokens around a text, or around and between a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    segmented: bool  # whether a pair's second text has a token type of its own
 
 
 class Tokenizer:
@@ -44,6 +53,16 @@ class Tokenizer:
             self._refuse_early(text, context)
         bos = self._source.bos_token
         return self._encode(text, add_special and not (bos and text.startswith(bos)))
+
+    def wrapping(self, *, pair: bool) -> Wrapping:
+        """Learnt from a sample, so that texts can be cut to fit before they are wrapped."""
+        if self._backend is None:
+            raise Unavailable("this model's tokenizer has no fast form; it needs a tokenizer.json")
+        sample = self._backend.encode("a", "a" if pair else None)
+        ids, length = sample.ids, len(self._anchor)
+        own = [at for at, added in enumerate(sample.special_tokens_mask) if not added]
+        between = ids[own[0] + length : own[-1] + 1 - length]
+        return Wrapping(ids[: own[0]], between, ids[own[-1] + 1 :], sample.type_ids[own[-1]] > 0)
 
     def piece(self, token: int) -> bytes:
         """What `token` adds to a text, which may be only a part of a character."""

@@ -5,7 +5,9 @@ import pytest
 
 from gateway.config_file import load_settings
 from gateway.fleet.catalog import Catalog
+from protocol.embedders import kind_of
 from protocol.models import ModelNotFound, ModelRef
+from tests.support import embedders
 
 
 def write(folder, **config):
@@ -133,3 +135,12 @@ def test_a_model_follows_the_hub_cache_when_its_revision_is_replaced(catalog, ca
     new = cache("org/a", commit="b" * 40)
     shutil.rmtree(old)
     assert models.refresh(entry).folder == new
+
+
+def test_embedders_and_rerankers_are_offered_but_not_other_encoders(catalog, cache):
+    for name in ("qwen", "ranker", "roberta"):
+        getattr(embedders, f"write_{name}")(cache(f"org/{name}"))
+    cache("org/base", model_type="bert", architectures=["BertForMaskedLM"])
+    (embedders.write_roberta(cache("org/half")) / "2_Dense" / "model.safetensors").unlink()
+    offered = {entry.name: kind_of(entry.folder) for entry in catalog().entries()}
+    assert offered == {"org/qwen": "embedding", "org/ranker": "rerank", "org/roberta": "embedding"}
