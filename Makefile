@@ -13,10 +13,10 @@ endif
 serve: install
 	$(BIN)/gateway serve "$(MODEL)" $(ARGS)
 
-test: install
+test: .venv/vision
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
-lint: install
+lint: .venv/vision
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,4 +31,8 @@ $(UV):
 .venv/installed: pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --no-project --python ">=3.11" .venv
 	$(UV) pip install --quiet --compile-bytecode --python .venv --editable . --group dev
+	touch $@
+
+.venv/vision: .venv/installed
+	$(UV) pip install --quiet --python .venv --editable ".[vision]"
 	touch $@

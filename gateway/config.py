@@ -25,6 +25,7 @@ BODY_SECONDS = 60
 
 MAX_CHOICES = 128  # of one request
 MAX_QUEUE = 1024  # choices running or waiting, for each model
+MAX_IMAGES = 100  # of one request
 MAX_STOPS = 32
 MAX_STOP_LENGTH = 256
 
@@ -73,6 +74,7 @@ class Settings:
     allow_keyless: bool = _setting(False, values.switch)
     allowed_origins: tuple[str, ...] = _setting((), values.several(values.origin))
     allowed_hosts: tuple[str, ...] = _setting((), values.several(values.host_name))
+    image_urls: bool = _setting(False, values.switch)
     offline: bool = _setting(False, values.switch)
 
     def __post_init__(self) -> None:

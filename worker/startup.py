@@ -4,18 +4,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from protocol.embedders import BATCH_TOKENS, input_limit, token_bytes
 from protocol.frames import LADDER, Attention, Output, Ready
 from protocol.home import home
+from protocol.models import weight_files
 from protocol.sizes import format_size
 from worker import fingerprint
 from worker.cache.geometry import Geometry
 from worker.cache.store import Store
 from worker.engine.archive import Archive
+from worker.engine.embedding import EmbeddingEngine
 from worker.engine.guide import Guides
+from worker.engine.images import Images
 from worker.engine.lookup import Lookup
 from worker.engine.speculation import Speculation
 from worker.engine.step import Engine
 from worker.model import device, probe
+from worker.model.embedder import Embedder
 from worker.model.layout import Unsupported
 from worker.model.load import load
 from worker.model.paged import PagedRunner
@@ -32,10 +37,7 @@ def start(
     announce: Callable[[Attention], None],
     report: Callable[[list[Output]], None],
 ) -> tuple[Engine, Ready]:
-    scratch = options.scratch_memory // 2  # for MLX's buffer cache, and as much for scores
-    device.limit_buffer_cache(scratch)
-    if options.wired:
-        device.wire(options.wired)
+    scratch = _limit_memory(options)
     model = load(folder, adapter=options.adapter, trust_remote_code=options.trust_remote_code)
     model = replace(model, kv_bits=options.kv_bits)
     identity = fingerprint.of_model(folder, options.adapter)
@@ -50,7 +52,10 @@ def start(
 
     pool_bytes = options.kv_memory
     if pool_bytes is None:
-        pool_bytes = int(max(0, device.memory_limit() - model.weight_bytes) * _POOL_SHARE)
+        weights = model.weight_bytes
+        if model.sight:  # its encoder loads at the first image
+            weights = max(weights, sum(file.stat().st_size for file in weight_files(folder)))
+        pool_bytes = int(max(0, device.memory_limit() - weights) * _POOL_SHARE)
     geometry = Geometry.fit(
         choice.runner.footprint,
         min(model.context, options.max_context or model.context),
@@ -84,7 +89,45 @@ def start(
         if options.speculate == "lookup":
             speculation = Speculation(Lookup)
     guides = Guides(folder, model.vocab_size, model.eos_ids)
+    images = Images(model.module, folder, model.sight, report) if model.sight else None
     engine = Engine(
-        choice.runner, store, model.eos_ids, report, scratch, guides, archive, speculation
+        choice.runner, store, model.eos_ids, report, scratch, guides, archive, speculation, images
     )
     return engine, ready
+
+
+def start_embedder(
+    folder: Path, options: Options, report: Callable[[list[Output]], None]
+) -> tuple[EmbeddingEngine, Ready]:
+    if options.adapter:
+        raise Unsupported("an embedder or a reranker takes no adapter; merge it into the weights")
+    _limit_memory(options)
+    embedder = Embedder(folder)
+    cost = token_bytes(embedder.config)
+    limit = input_limit(folder)
+    limit = min(limit, options.max_context or limit)
+    room = max(limit, BATCH_TOKENS) if options.kv_memory is None else options.kv_memory // cost
+    if room < 1:
+        raise Unsupported(f"a token needs {format_size(cost)}; give --kv-memory more than that")
+    ready = Ready(
+        context=min(limit, room),
+        vocab_size=embedder.config["vocab_size"],
+        eos_ids=[],
+        attention="stock",
+        passed_over={},
+        weight_bytes=embedder.weight_bytes,
+        pool_bytes=room * cost,
+        page_size=0,
+        pages_total=0,
+        kind=embedder.kind,
+        dimensions=embedder.dimensions,
+    )
+    return EmbeddingEngine(embedder, ready.context, room, report), ready
+
+
+def _limit_memory(options: Options) -> int:
+    scratch = options.scratch_memory // 2  # for MLX's buffer cache, and as much for scores
+    device.limit_buffer_cache(scratch)
+    if options.wired:
+        device.wire(options.wired)
+    return scratch

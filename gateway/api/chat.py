@@ -15,13 +15,20 @@ from gateway.errors import Invalid, Unsupported, quote
 from gateway.generation import events
 from gateway.generation.collect import Answer
 from gateway.generation.events import Candidate, Text
+from gateway.text import images
 from gateway.text.conversation import Conversation, Message, Schema, Thinking, Tool, ToolCall
 
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
+class ImageUrl(msgspec.Struct):
+    url: str
+    detail: str | None = None
+
+
 class Part(msgspec.Struct):
     type: str
+    image_url: str | ImageUrl | None = None
     text: str | None = None
     refusal: str | None = None
 
@@ -146,9 +153,13 @@ def _past_call(call: Call) -> ToolCall:
 
 
 def _text(part: Part) -> str:
+    if part.type == "image_url":
+        url = part.image_url
+        return images.mark(url.url, url.detail) if isinstance(url, ImageUrl) else images.mark(url)
     if part.type not in ("text", "refusal"):
         raise Unsupported(
-            f"content of type {quote(part.type)} is not supported; send text", param="messages"
+            f"content of type {quote(part.type)} is not supported; send text or images",
+            param="messages",
         )
     text = part.text if part.type == "text" else part.refusal
     if text is None:

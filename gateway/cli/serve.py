@@ -83,6 +83,7 @@ def _flag(
     "Answer to this host name without a key. Repeatable.",
     repeats="allowed_hosts",
 )
+@_flag("image-urls", None, "Fetch images that requests name by a public http or https URL.")
 @_flag("offline", None, "Never download.")
 def serve(models: tuple[ModelRef, ...], config: Path | None, **options: Any) -> None:
     """Serve each MODEL: a Hub id, a folder, or NAME= either.

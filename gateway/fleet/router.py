@@ -16,16 +16,23 @@ from gateway.fleet.model import Model
 from gateway.fleet.supervisor import Supervisor
 from gateway.fleet.worker import Worker
 from protocol import frames
+from protocol.embedders import kind_of
 
 log = logging.getLogger(__name__)
 
 _SHUTTING_DOWN = "the gateway is shutting down"
+_ROUTES: dict[frames.Kind, str] = {
+    "generation": "/v1/chat/completions",
+    "embedding": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
 
 
 class Fleet:
     def __init__(self, link: Link, settings: Settings, catalog: Catalog, budget: int) -> None:
         self.endpoint = link.endpoint
         self.ledger = Ledger(budget)
+        self.image_urls = settings.image_urls
         self._link = link
         self._settings = settings
         self._catalog = catalog
@@ -46,6 +53,22 @@ class Fleet:
     @property
     def generating(self) -> bool:
         return any(model.inside for model in self.models.values())
+
+    def choose(self, name: str | None, kind: frames.Kind) -> Model:
+        """The model for a request. Where only one of its kind is named, it need not be."""
+        model = self.find(name or self._only_name(kind))
+        if (actual := model.kind) != kind:
+            raise Invalid(
+                f"{model.name} is for {actual}, not {kind}; send its requests to {_ROUTES[actual]}",
+                param="model",
+            )
+        return model
+
+    def kind(self, name: str) -> frames.Kind | None:
+        if model := self.models.get(name):
+            return model.kind
+        entry = self._catalog.find(name)
+        return kind_of(entry.folder) if entry else None
 
     def find(self, name: str | None) -> Model:
         """The model of that name or alias. Where only one is named, it need not be."""
@@ -123,9 +146,11 @@ class Fleet:
         names = [*(entry.name for entry in self._catalog.entries()), *self._guests]
         return [*dict.fromkeys(names)]
 
-    def _only_name(self) -> str:
+    def _only_name(self, kind: frames.Kind | None = None) -> str:
         names = [*(ref.name for ref in self._settings.models), *self._guests]
         names = names or [ref.name for ref in self._settings.listed] or self._names()
+        if kind and len(names) > 1:
+            names = [name for name in names if self.kind(name) == kind]
         if len(names) != 1:
             raise Invalid(f"`model` is missing; {self._served()}", param="model")
         return names[0]

@@ -9,10 +9,11 @@ from gateway.errors import Invalid, PromptTooLong
 from gateway.fleet.model import Serving
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import resolve, seed_for
+from gateway.text import images
 from gateway.text.conversation import Conversation
 from gateway.text.syntax import Syntax
 from gateway.text.tokenizer import Tokenizer
-from protocol.frames import Generate, Thinking
+from protocol.frames import Generate, Image, Thinking
 
 _BANNED = -100.0
 
@@ -30,7 +31,7 @@ def prepare(request: Request, serving: Serving) -> list[Order]:
     sampling = resolve(request.sampling, serving.checkpoint.generation_config, ready.vocab_size)
     orders = []
     for prompt in request.prompts:
-        tokens, checkpoints, syntax = tokenize(prompt, serving)
+        tokens, checkpoints, syntax, placed = tokenize(prompt, serving)
         room = ready.context - len(tokens)
         if room < 1:
             raise PromptTooLong(len(tokens), ready.context)
@@ -49,6 +50,7 @@ def prepare(request: Request, serving: Serving) -> list[Order]:
             logprobs=request.logprobs,
             ignore_eos=request.ignore_eos,
             checkpoints=checkpoints,
+            images=placed,
         )
         if syntax:
             frame = _constrain(frame, syntax, tokenizer)
@@ -78,23 +80,34 @@ def _constrain(frame: Generate, syntax: Syntax, tokenizer: Tokenizer) -> Generat
     return frame
 
 
-def tokenize(prompt: Prompt, serving: Serving) -> tuple[list[int], list[int], Syntax | None]:
-    """The prompt's tokens, the offsets in them that are worth a checkpoint, and what follows."""
+def tokenize(
+    prompt: Prompt, serving: Serving
+) -> tuple[list[int], list[int], Syntax | None, list[Image]]:
+    """The prompt's tokens, the offsets that are worth a checkpoint, what follows, and images."""
     template, tokenizer = serving.checkpoint.template, serving.checkpoint.tokenizer
     context = serving.ready.context
     if isinstance(prompt, str):
-        return tokenizer.encode(prompt, context, add_special=True), [], None
+        return tokenizer.encode(prompt, context, add_special=True), [], None, []
     if not isinstance(prompt, Conversation):
-        return prompt, [], None
+        return prompt, [], None, []
+    sight = serving.checkpoint.sight
+    if prompt.images and not sight:
+        raise Invalid(
+            "this model takes no images; send text, or use a vision model of a supported family",
+            param="messages",
+        )
 
     def encode(text: str) -> list[int]:  # a template writes its own special tokens
-        return tokenizer.encode(text, context, add_special=False)
+        spelt = images.spell(text, sight)[0] if sight else text
+        return tokenizer.encode(spelt, context, add_special=False)
 
     text, syntax = template.prompt(prompt)
-    tokens = encode(text)
+    tokens, placed = encode(text), []
+    if sight and prompt.images:
+        placed = images.place(prompt.images, text, sight, tokens, tokenizer.controls)
     if not serving.ready.needs_checkpoints or len(tokens) >= context:
-        return tokens, [], syntax
+        return tokens, [], syntax, placed
     system, messages = template.boundaries(prompt, text)
     # One less, since the token at a cut can merge with whatever follows it.
     offsets = len(encode(text[:system])) - 1, len(tokens) - len(encode(text[messages:])) - 1
-    return tokens, [offset for offset in offsets if offset > 0], syntax
+    return tokens, [offset for offset in offsets if offset > 0], syntax, placed

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from gateway.config import ModelSettings
 from gateway.text.loading import load_text
 from gateway.text.prompt import Template
 from gateway.text.tokenizer import Tokenizer
 from gateway.text.tools.catalog import FORMATS
+from protocol.models import read_json
+from protocol.vision import Sight, sight_of
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Checkpoint:
     tokenizer: Tokenizer
     template: Template
     generation_config: dict[str, Any]
+    lowercase: bool = False  # whether an embedder's text is lowered before it is tokenised
+    sight: Sight | None = None
 
 
 def read_checkpoint(folder: Path, settings: ModelSettings | None = None) -> Checkpoint:
@@ -28,7 +30,9 @@ def read_checkpoint(folder: Path, settings: ModelSettings | None = None) -> Chec
     tokenizer, template = load_text(folder, trust_remote_code=settings.trust_remote_code)
     if settings.tool_format:
         template.tool_format = FORMATS[settings.tool_format]
-    return Checkpoint(tokenizer, template, _sampling(folder, settings))
+    lowercase = bool(read_json(folder / "sentence_bert_config.json").get("do_lower_case"))
+    sight = sight_of(read_json(folder / "config.json"))
+    return Checkpoint(tokenizer, template, _sampling(folder, settings), lowercase, sight)
 
 
 def _sampling(folder: Path, settings: ModelSettings) -> dict[str, Any]:
@@ -36,10 +40,3 @@ def _sampling(folder: Path, settings: ModelSettings) -> dict[str, Any]:
     if "temperature" in settings.sampling:
         stated.pop("do_sample", None)  # false would force a temperature of 0
     return stated | dict(settings.sampling)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
-    except (OSError, ValueError):  # the worker reports a file that it can't do without
-        return {}

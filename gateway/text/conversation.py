@@ -8,6 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from gateway.errors import Invalid, quote
+from protocol.frames import Image
 
 Schema = dict[str, Any]
 
@@ -29,7 +30,7 @@ class ToolCall:
 @dataclass(frozen=True)
 class Message:
     role: Literal["system", "user", "assistant", "tool"]
-    content: str
+    content: str  # with a mark for each image: see `images.py`
     name: str | None = None
     reasoning: str = ""  # an assistant's, before its content
     tool_calls: Sequence[ToolCall] = ()  # an assistant's, after its content
@@ -82,6 +83,7 @@ class Conversation:
     thinking: Thinking = Thinking()
     prefill: bool = False
     output: Schema | None = None
+    images: Sequence[Image] = ()  # by the number in their marks
 
     def __post_init__(self) -> None:
         names = Counter(tool.name for tool in self.tools)

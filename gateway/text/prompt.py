@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from gateway.errors import Invalid, quote
-from gateway.text import reasoning
+from gateway.text import images, reasoning
 from gateway.text.conversation import Conversation, Message, Tool, ToolCall
 from gateway.text.syntax import Syntax
 from gateway.text.tools.catalog import PLAIN, recognise
@@ -22,6 +22,13 @@ class Template:
         # Variables travel as keyword arguments, where these would steer transformers itself.
         self._reserved = {*inspect.signature(source.apply_chat_template).parameters}
         self._reserved |= {"self", "conversations", "messages"}
+        # A vision template takes a user's content as a list of parts, and some take nothing else.
+        self._all_parts = self._image_parts = True
+        listed = self._try(Conversation([Message("user", "<first>")]))
+        self._image_parts = "<first>" in listed and "'<first>'" not in listed
+        self._all_parts = False
+        plain = self._try(Conversation([Message("user", "<first>")]))
+        self._all_parts = self._image_parts and "<first>" not in plain
         # Templates raise on a system message that they don't expect, or drop it, or move it.
         system, user = Message("system", "<first>"), Message("user", "<second>")
         turn = [Message("assistant", "<third>"), Message("system", "<fourth>")]
@@ -142,10 +149,15 @@ class Template:
 
     def _apply(self, conversation: Conversation) -> str:
         tools = [{"type": "function", "function": t.declaration} for t in conversation.tools]
+        turns = _turns(conversation.messages)
+        for turn in turns:
+            shows = self._image_parts and turn["role"] == "user" and images.marked(turn["content"])
+            if shows or self._all_parts:
+                turn["content"] = images.parts(turn["content"])
         try:
             return str(
                 self._source.apply_chat_template(
-                    _turns(conversation.messages),
+                    turns,
                     tools=tools or None,
                     tokenize=False,
                     add_generation_prompt=conversation.generation_prompt,

@@ -18,4 +18,5 @@ class Lease:
     milestone: bytes | None = None  # likewise, but lasting long enough to reach the disk
     saved: int = 0  # the depth, in pages, of its last checkpoint that is bound for the disk
     opened: int = field(default_factory=time.time_ns)
+    shift: int = 0  # of rotary positions after the prompt's images
     state: object = None  # the runner's: recurrent state, or a whole stock cache

@@ -52,12 +52,12 @@ class Store:
         return cached, usable
 
     def open(
-        self, names: list[bytes], hit: int, length: int, limit: int, keep_free: int
+        self, names: list[bytes], hit: int, length: int, limit: int, keep_free: int, uncut: int = 0
     ) -> Lease | None:
         """Lease `hit` cached pages and room for `length` tokens, if that leaves `keep_free`."""
         shared = self.pages.find(names[:hit])
         fresh = pages_for(length, self.page_size) - hit
-        claim = self._window_claim(limit)
+        claim = self.window_claim(limit, uncut)
         needed = fresh + self.pages.unused_among(shared) + keep_free
         if needed > self.pages.available or claim > self._unclaimed:
             return None
@@ -95,10 +95,11 @@ class Store:
         self.pages.release(lease.table[keep:].tolist())
         del lease.table[keep:]
 
-    def _window_claim(self, limit: int) -> int:
+    def window_claim(self, limit: int, uncut: int) -> int:
+        """`uncut` is the most tokens that must be prefilled in one chunk."""
         if not self.geometry.window_pages:
             return 0
-        span = Geometry.window_span(self.geometry.footprint.window, self.page_size)
+        span = Geometry.window_span(self.geometry.footprint.window + uncut, self.page_size)
         return min(span, pages_for(limit, self.page_size))
 
     def prefill_room(self) -> int:

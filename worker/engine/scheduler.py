@@ -11,6 +11,7 @@ from worker.cache.store import Store
 from worker.engine.pace import Pace
 from worker.engine.sequence import Sequence
 from worker.model.span import Span
+from worker.model.vision.tile import uncut
 
 Work = list[tuple[Sequence, Span]]
 
@@ -161,11 +162,13 @@ class Scheduler:
         on_disk = sequence.on_disk or 0
         shared = min(cached, on_disk) if on_disk > hit else hit
         # A spare page for each running sequence, or this one would be preempted at once.
+        spare = len(self.running)
         sequence.lease = self.store.open(
-            sequence.names, shared, sequence.length, sequence.limit, keep_free=len(self.running)
+            sequence.names, shared, sequence.length, sequence.limit, spare, uncut(sequence.tiles)
         )
         if sequence.lease is None:
             return False
+        sequence.lease.shift = sum(tile.shift for tile in sequence.tiles)
         sequence.computed = shared * self.store.page_size
         sequence.restoring = on_disk > hit
         if sequence.cached is None:
@@ -234,7 +237,11 @@ class Scheduler:
         end = start + min(size, sequence.to_prefill)
         if size < sequence.to_prefill and end // page_size > start // page_size:
             end -= end % page_size
-        return min([end, *(mark for mark in sequence.marks if mark > start)]) - start
+        end = min([end, *(mark for mark in sequence.marks if mark > start)])
+        for tile in sequence.tiles:
+            if tile.whole and tile.start < end < tile.end:
+                end = tile.start if tile.start > start else tile.end
+        return end - start
 
     def _plan_decode(self, sequence: Sequence, guesses: list[int]) -> Span:
         assert sequence.lease

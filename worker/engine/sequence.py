@@ -2,6 +2,7 @@
 
 from protocol.frames import Generate
 from worker.cache.lease import Lease
+from worker.model.vision.tile import Tile
 
 
 class Sequence:
@@ -9,6 +10,7 @@ class Sequence:
         self.request = request
         self.arrival = arrival
         self.tokens = request.prompt + request.emitted
+        self.tiles: list[Tile] = []  # of its images
         self.limit = len(request.prompt) + request.max_tokens
         self.names: list[bytes] = []  # of its full pages
         self.marks: set[int] = set()  # where to end a chunk and keep a checkpoint

@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import takewhile
 from statistics import median
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from worker.engine.sequence import Sequence
+from worker.model.vision.tile import FIRST_ID
 
 _MAX_ROWS = 64  # known tokens and guesses in one step
 _ALLOWANCE = 0.015  # of each plain step's time, which guessing may then lose
@@ -48,7 +50,8 @@ class Speculation:
             if sequence not in self._guessers:
                 self._guessers[sequence] = self._source()
             room = min(_MAX_ROWS - rows, sequence.limit - sequence.length - 1)
-            if room > 0 and (guess := self._guessers[sequence].guess(sequence.tokens)[:room]):
+            guess = self._guessers[sequence].guess(sequence.tokens)[:room] if room > 0 else []
+            if guess := list(takewhile(FIRST_ID.__gt__, guess)):  # no reply can copy an image
                 guesses[sequence] = guess
                 rows += len(guess)
         return guesses

@@ -9,6 +9,7 @@ from worker.cache.store import Store
 from worker.engine.archive import Archive
 from worker.engine.decoder import Decoder
 from worker.engine.guide import Guides
+from worker.engine.images import Images
 from worker.engine.pace import Pace
 from worker.engine.scheduler import Scheduler, Work
 from worker.engine.sequence import Sequence
@@ -16,6 +17,7 @@ from worker.engine.speculation import Speculation
 from worker.model import device
 from worker.model.runner import Runner
 from worker.model.sampler import Chooser
+from worker.model.vision.tile import FIRST_ID, Tile
 
 
 class Engine:
@@ -29,12 +31,15 @@ class Engine:
         guides: Guides,
         archive: Archive | None = None,
         speculation: Speculation | None = None,
+        images: Images | None = None,
     ) -> None:
         max_scores = scratch_bytes // runner.score_bytes if runner.score_bytes else sys.maxsize
         pace = Pace(runner.min_chunk, runner.max_chunk, max_scores)
         self.scheduler = Scheduler(store, pace, archive.reach if archive else None)
         self._guides = guides
         self._archive = archive
+        self._images = images
+        self._expanding = images.waiting if images else {}
         self._restore_seconds = 0.0
         self._runner = runner
         self._store = store
@@ -45,34 +50,43 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._sequences) or self._decoder.busy
+        return bool(self._sequences or self._expanding) or self._decoder.busy
 
     def load(self) -> Load:
         pages = self._store.pages
         return Load(
             len(self.scheduler.running),
-            len(self.scheduler.waiting),
+            len(self.scheduler.waiting) + len(self._expanding),
             pages.used,
             pages.cached,
             *device.memory(),
             self._restore_seconds,
             self._speculation.guessed if self._speculation else 0,
             self._speculation.accepted if self._speculation else 0,
+            self._images.encoded if self._images else 0,
         )
 
     def add(self, request: Generate) -> None:
         self.cancel(request.id)
+        if request.images and self._images:
+            self._images.add(request)
+        else:
+            self._start(request, [])
+
+    def _start(self, request: Generate, tiles: list[Tile]) -> None:
         try:
-            self._check(request)
+            self._check(request, tiles)
             chooser = Chooser(request, self._runner.vocab_size, self._guides.make(request))
         except ValueError as error:
             start = len(request.emitted)
             self._report([Output(request.id, start, [], finish="error", error=str(error))])
             return
         sequence = self._sequences[request.id] = self.scheduler.add(request)
+        sequence.tiles = tiles
         self._decoder.choosers[sequence] = chooser
 
     def cancel(self, request_id: int) -> None:
+        self._expanding.pop(request_id, None)
         if sequence := self._sequences.pop(request_id, None):
             if self._archive and sequence.cached and sequence.lease:
                 depth = sequence.cached // self._store.page_size
@@ -81,7 +95,7 @@ class Engine:
             del self._decoder.choosers[sequence]
 
     def cancel_all(self) -> None:
-        for request_id in list(self._sequences):
+        for request_id in [*self._sequences, *self._expanding]:
             self.cancel(request_id)
 
     def close(self) -> None:
@@ -102,6 +116,8 @@ class Engine:
 
     def step(self) -> None:
         """Start one step, and report the one before it."""
+        if self._images and self._expanding:
+            self._report(self._images.advance(self._store, self._start))
         if self._archive:
             self._restore(self._archive)
         plan = self.scheduler.plan(self._decoder.guesses())
@@ -133,7 +149,10 @@ class Engine:
         began, work = time.perf_counter(), 0.0
         for sequence, span in prefills:
             if sequence.lease is span.lease:
-                self._runner.prefill(span, sequence.tokens[span.start : span.end])
+                if self._images and sequence.tiles:
+                    began += self._images.prefill(self._runner, sequence, span)
+                else:
+                    self._runner.prefill(span, sequence.tokens[span.start : span.end])
                 self.scheduler.commit(sequence, span)
                 work += Pace.work(span.start, span.end)
         device.wait()
@@ -146,7 +165,7 @@ class Engine:
                 self.cancel(output.id)
         self._report(outputs)
 
-    def _check(self, request: Generate) -> None:
+    def _check(self, request: Generate, tiles: list[Tile]) -> None:
         """The gateway checks all this for its clients; here it guards the other requests."""
         context, vocab_size = self._store.geometry.context, self._runner.vocab_size
         if not request.prompt or len(request.emitted) >= request.max_tokens:
@@ -155,10 +174,13 @@ class Engine:
             raise ValueError(
                 f"{len(request.prompt)} + {request.max_tokens} tokens exceed {context}"
             )
+        if request.images and not tiles:
+            raise ValueError("this model takes no images")
+        words = [token for token in request.prompt if token < FIRST_ID] if tiles else request.prompt
         closing = request.thinking.closing if request.thinking else [0]
         if not closing:
             raise ValueError("a budget for reasoning needs the tokens that close it")
-        for ids in (request.prompt, request.emitted, request.sampling.logit_bias, closing):
+        for ids in (words, request.emitted, request.sampling.logit_bias, closing):
             if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
                 raise ValueError(f"token ids must be from 0 to {vocab_size - 1}")
         if not 0 <= (request.logprobs or 0) <= MAX_TOP_LOGPROBS:

@@ -32,6 +32,7 @@ class Attends(Protocol):
 
 # Not reached through the `cache` argument, as layers that borrow another's keys pass none.
 _current: Attends | None = None
+_ahead: mx.array | None = None
 
 
 def hook(module: Any) -> None:
@@ -52,6 +53,17 @@ def attending(view: Attends) -> Iterator[None]:
         _current = None
 
 
+@contextmanager
+def seeing(ahead: mx.array) -> Iterator[None]:
+    """Meanwhile a chunk's tokens also see these of its others, as those of Gemma's images do."""
+    global _ahead
+    _ahead = ahead
+    try:
+        yield
+    finally:
+        _ahead = None
+
+
 def _attention(
     queries: mx.array,
     keys: mx.array,
@@ -61,5 +73,10 @@ def _attention(
     mask: Any,
     sinks: mx.array | None = None,
 ) -> mx.array:
+    if _ahead is not None:
+        before = keys.shape[2] - len(_ahead)
+        if not isinstance(mask, mx.array):
+            mask = base.create_causal_mask(len(_ahead), before)
+        mask = mask | mx.pad(_ahead, [(0, 0), (before, 0)])
     output = _current.attend(queries, keys, values, scale, mask, sinks) if _current else None
     return _stock(queries, keys, values, cache, scale, mask, sinks) if output is None else output

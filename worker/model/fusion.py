@@ -52,7 +52,7 @@ def fuse(module: Any, forward: Callable[[int], object]) -> None:
     for group in [group for key, group in chunk.items() if key in token]:
         product = _Product(group)
         for index, layer in enumerate(group):
-            _intercept(layer, partial(product.part, index))
+            intercept(layer, partial(product.part, index))
     device.release_buffers()
 
 
@@ -66,7 +66,7 @@ def _sharing(module: Any, forward: Callable[[], object]) -> dict[tuple[int, ...]
             inputs[key].append(x)
             return type(layers[key]).__mro__[1].__call__(layers[key], x)
 
-        _intercept(layer, watch)
+        intercept(layer, watch)
     try:
         forward()
     finally:
@@ -83,7 +83,7 @@ def _sharing(module: Any, forward: Callable[[], object]) -> dict[tuple[int, ...]
     return {tuple(map(id, group)): group for group in groups.values() if len(group) > 1}
 
 
-def _intercept(layer: Any, call: Callable[..., mx.array]) -> None:
+def intercept(layer: Any, call: Callable[..., mx.array]) -> None:
     """The layer stays the same object, of a subclass, so whatever refers to it still does."""
     kind = type(type(layer).__name__, (type(layer),), {"__call__": staticmethod(call)})
     object.__setattr__(layer, "__class__", kind)

@@ -11,7 +11,9 @@ from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import load_adapters, load_model
 
 from protocol.models import stated_context
+from protocol.vision import Sight, sight_of
 from worker.model import attention, fusion
+from worker.model.vision import idefics
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Model:
     eos_ids: list[int]
     weight_bytes: int
     heads: int  # query heads of a layer, or a generous guess
+    sight: Sight | None = None
     kv_bits: int | None = None  # of an element in its pages, if not as it makes them
 
     def stock_cache(self) -> list[Any]:
@@ -30,7 +33,10 @@ class Model:
 
 
 def load(folder: Path, *, adapter: Path | None = None, trust_remote_code: bool = False) -> Model:
-    module, config = load_model(folder, lazy=True, trust_remote_code=trust_remote_code)
+    options: dict[str, Any] = {"lazy": True, "trust_remote_code": trust_remote_code}
+    if _read(folder / "config.json").get("model_type") in idefics.TYPES:
+        options["get_model_classes"] = lambda config: (idefics.Model, idefics.Arguments)
+    module, config = load_model(folder, **options)
     if adapter:
         module = load_adapters(module, str(adapter))
         module.eval()
@@ -47,7 +53,8 @@ def load(folder: Path, *, adapter: Path | None = None, trust_remote_code: bool =
     eos_ids = [token for token in _eos_ids(folder, config) if 0 <= token < vocab_size]
     heads = (config.get("text_config") or config).get("num_attention_heads")
     heads = heads if isinstance(heads, int) and heads > 0 else 64
-    return Model(module, folder, stated_context(config), vocab_size, eos_ids, weight_bytes, heads)
+    context, sight = stated_context(config), sight_of(config)
+    return Model(module, folder, context, vocab_size, eos_ids, weight_bytes, heads, sight)
 
 
 def _eos_ids(folder: Path, config: dict[str, Any]) -> list[int]:

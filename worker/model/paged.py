@@ -10,7 +10,7 @@ import numpy as np
 
 from protocol.frames import Attention
 from worker.cache.geometry import PAGE_SIZE, pages_for
-from worker.model import device, groups, numbering, states
+from worker.model import device, groups, numbering, rotary, states
 from worker.model.attention import attending
 from worker.model.kernels import delta
 from worker.model.layout import Layout, Unsupported
@@ -115,8 +115,10 @@ class PagedRunner(Runner):
             if rows > len(spans):
                 tokens = mx.pad(tokens, [(0, rows - len(spans)), (0, 0)])
         before = states.stack(spans, self.layout.states, rows)
+        shifts = [span.lease.shift for span in spans] + [0] * (rows - len(spans))
+        shift = mx.array(shifts) if any(shifts) else 0  # so that text alone pays nothing
         logits, self.pool.arrays, after = step(
-            tokens, *self._locate(spans, rows, width), self.pool.arrays, before
+            tokens, *self._locate(spans, rows, width), self.pool.arrays, before, shift
         )
         self._unevaluated = states.deal(spans, after)
         return logits if rows == len(spans) else logits[: len(spans)]
@@ -140,7 +142,8 @@ class PagedRunner(Runner):
     def _single(self, span: Span, tokens: mx.array) -> mx.array:
         view = Single(self.pool.arrays, self.pool.page_size, span)
         before = states.stack([span], self.layout.states, 1) if span.start else None
-        logits, after = self._forward(view, tokens[None], before)
+        with rotary.shifted(self._module, span.lease.shift):
+            logits, after = self._forward(view, tokens[None], before)
         self._unevaluated = states.deal([span], after)
         return logits
 
@@ -151,12 +154,14 @@ class PagedRunner(Runner):
         tables: Arrays,
         pool: Arrays,
         before: Arrays,
+        shift: int | mx.array,
         spans: list[Span] | None = None,
     ) -> tuple[mx.array, Arrays, Arrays]:
         """A function of its arguments alone, so that it can be compiled."""
         count = tokens.shape[1]
         view = Ragged(pool, self.pool.page_size, offsets, tables, count, self._mask_rank, spans)
-        logits, after = self._forward(view, tokens, before)
+        with rotary.shifted(self._module, shift):
+            logits, after = self._forward(view, tokens, before)
         return logits.flatten(0, 1), pool, after
 
     def _forward(

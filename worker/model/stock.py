@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.models.cache import CacheList, RotatingKVCache
 
 from worker.cache.geometry import Footprint
-from worker.model import device
+from worker.model import device, rotary
 from worker.model.load import Model
 from worker.model.runner import Runner
 from worker.model.span import Span
@@ -56,7 +56,8 @@ class StockRunner(Runner):
         span.wants_snapshot = False  # nothing could start from a checkpoint
         if span.lease.state is None:
             span.lease.state = self._model.stock_cache()
-        return cast(mx.array, self._model.module(tokens[None], cache=span.lease.state))
+        with rotary.shifted(self._model.module, span.lease.shift):
+            return cast(mx.array, self._model.module(tokens[None], cache=span.lease.state))
 
 
 def _bytes(cache: Any) -> int:

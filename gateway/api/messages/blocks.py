@@ -9,11 +9,18 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from gateway.errors import Invalid, Unsupported, quote
+from gateway.text import images
 from gateway.text.conversation import Message, ToolCall
 
 # Claude Code's notes to Anthropic. They change all the time, and would spoil the prefix cache.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _COUNTER = re.compile(r"\n{0,2}<total_tokens>\w{1,20} tokens left</total_tokens>")
+
+
+class Source(Struct):
+    type: str
+    data: str | None = None
+    url: str | None = None
 
 
 class Block(Struct):
@@ -30,6 +37,8 @@ class Block(Struct):
     is_error: bool | None = None
     tool_name: str | None = None
     tool: "Block | None" = None
+    source: Source | str | None = None
+    detail: str | None = None  # of an image, as at OpenAI
 
     def need(self, field: str) -> Any:
         if (value := getattr(self, field)) is None:
@@ -113,9 +122,15 @@ def _text(block: Block) -> str:
         return f"The tool {block.loads} is now available."
     if block.type == "tool_removal" and block.tool and block.tool.name:
         return f"The tool {block.tool.name} is no longer available."
+    if block.type == "image":
+        source = block.need("source")
+        if not isinstance(source, Source) or source.type not in ("base64", "url"):
+            raise Unsupported("an image's source must be of type base64 or url", param="messages")
+        url = source.url if source.type == "url" else f"data:;base64,{source.data or ''}"
+        return images.mark(url, block.detail)
     if block.type != "text":
         raise Unsupported(
-            f"a block of type {quote(block.type)} is not supported here; send text",
+            f"a block of type {quote(block.type)} is not supported here; send text or images",
             param="messages",
         )
     return str(block.need("text"))
@@ -126,4 +141,4 @@ def _blocks(content: Content) -> list[Block]:
 
 
 def _paragraphs(texts: Iterable[str]) -> str:
-    return "\n\n".join(filter(None, texts))
+    return images.join(texts, "\n\n")

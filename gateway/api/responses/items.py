@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from gateway.api.responses.tools import ToolSpec, as_arguments, flat_name
 from gateway.errors import Invalid, Unsupported, quote
+from gateway.text import images
 from gateway.text.conversation import Message, ToolCall
 
 SEND_HISTORY = "the gateway stores nothing; send the whole history in `input`"
@@ -30,6 +31,8 @@ class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class Item(Struct):
@@ -106,9 +109,12 @@ def _text(content: str | list[Part]) -> str:
 
 
 def _part(part: Part) -> str:
+    if part.type == "input_image":
+        return images.mark(part.image_url, part.detail)
     if part.type not in _TEXTS:
         raise Unsupported(
-            f"content of type {quote(part.type)} is not supported; send text", param="input"
+            f"content of type {quote(part.type)} is not supported; send text or images",
+            param="input",
         )
     field = "refusal" if part.type == "refusal" else "text"
     if (text := getattr(part, field)) is None:

@@ -1,0 +1,83 @@
+"""Images in a message's text. Each is a mark there, so it keeps its place however turns are joined.
+
+A dialect's mark holds the image's URL. Before the template sees it, that becomes a number.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from gateway.errors import Invalid
+from protocol.frames import Image
+from protocol.vision import Sight
+
+_EDGE = f"@{secrets.token_hex(12)}@"  # no client can write it
+_NUMBERED = re.compile(rf"{_EDGE}(\d+){_EDGE}")
+_DETAILS = (None, "auto", "low", "high", "original")
+
+
+def mark(url: str | None, detail: str | None = None) -> str:
+    if not url:
+        raise Invalid("an image has no URL; send a `data:` URL in base64", param="messages")
+    if detail not in _DETAILS:
+        raise Invalid("an image's `detail` must be auto, low, high or original", param="messages")
+    return f"{_EDGE}{'L' if detail == 'low' else 'H'}{url}{_EDGE}"
+
+
+def marked(text: str) -> bool:
+    return _EDGE in text
+
+
+def join(texts: Iterable[str], gap: str) -> str:
+    """The gap goes only between texts: models are trained with none beside an image."""
+    return gap.join(filter(None, texts)).replace(gap + _EDGE, _EDGE).replace(_EDGE + gap, _EDGE)
+
+
+def number(text: str, found: list[tuple[str, bool]]) -> str:
+    """Move each URL, and whether its detail is low, to `found`, and leave its index there."""
+    pieces = text.split(_EDGE)
+    for at in range(1, len(pieces), 2):
+        found.append((pieces[at][1:], pieces[at][:1] == "L"))
+        pieces[at] = str(len(found) - 1)
+    return _EDGE.join(pieces)
+
+
+def parts(text: str) -> list[dict[str, Any]]:
+    """Content as vision templates take it. Each mark follows its image into the prompt."""
+    first, *rest = _NUMBERED.split(text)
+    found = [{"type": "text", "text": first}] if first or not rest else []
+    for index, after in zip(rest[::2], rest[1::2], strict=True):
+        found += [{"type": "image"}, {"type": "text", "text": f"{_EDGE}{index}{_EDGE}"}]
+        found += [{"type": "text", "text": after}] if after else []
+    return found
+
+
+def spell(prompt: str, sight: Sight) -> tuple[str, dict[int, int]]:
+    """The prompt as the model expects it, and which image each placeholder in it stands for.
+
+    Placeholders are counted from 0. One that a user merely wrote stands for no image.
+    """
+    *pieces, last = _NUMBERED.split(prompt)
+    text, images = "", {}
+    for before, index in zip(pieces[::2], pieces[1::2], strict=True):
+        head, written, tail = before.rpartition(sight.spelling)
+        if not written or tail.strip():  # the template was given no image part
+            head, tail = before, ""
+        text += f"{head}{sight.padding}{sight.spelling}{sight.padding}{tail}"
+        images[text.count(sight.placeholder) - 1] = int(index)
+    return text + last, images
+
+
+def place(
+    images: Sequence[Image], prompt: str, sight: Sight, tokens: list[int], controls: dict[str, int]
+) -> list[Image]:
+    """The images in the order of the prompt, each with the offset of its placeholder token."""
+    shown, placeholder = spell(prompt, sight)[1], controls.get(sight.placeholder)
+    offsets = [at for at, token in enumerate(tokens) if token == placeholder]
+    if {*shown.values()} != {*range(len(images))} or max(shown) >= len(offsets):
+        raise Invalid(
+            "the model's chat template or tokenizer leaves an image out; try it in a user's turn",
+            param="messages",
+        )
+    return [Image(offsets[nth], images[at].data, images[at].low) for nth, at in shown.items()]

@@ -1,0 +1,133 @@
+"""Each vision family, through a real worker, against mlx-vlm's own logprobs."""
+
+import os
+from functools import cache
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from gateway.text import images
+from gateway.text.checkpoint import read_checkpoint
+from gateway.text.conversation import Conversation, Message
+from protocol.frames import Generate, Image, Sampling
+from tests.support.vision import FAMILIES, Reference, file_of, noise, write_vision_model
+from tests.support.worker import Worker
+
+ONE = ["Look at this picture, please:", noise(1), "What is in it?"]
+OTHER = [ONE[0], noise(2), ONE[2]]
+TWO = [noise(3, 24, 72), "and", noise(1), "Which is the larger of these two pictures?"]
+TEXT = ["No picture here, only a few words."]
+PLAIN = Sampling(
+    logit_bias=dict.fromkeys(range(280, 284), -100)
+)  # mlx-vlm would take them for images
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self.checkpoint = read_checkpoint(folder)
+        self.reference = Reference(folder)
+
+    def request(self, number, content, low=False, **fields):
+        marked = "".join(part if isinstance(part, str) else images.mark("-") for part in content)
+        turn = Message("user", images.number(marked, []))
+        sight, tokenizer = self.checkpoint.sight, self.checkpoint.tokenizer
+        text = self.checkpoint.template.render(Conversation([turn]))
+        tokens = tokenizer.encode(images.spell(text, sight)[0], 4096, add_special=False)
+        files = [Image(0, file_of(part), low) for part in content if not isinstance(part, str)]
+        placed = files and images.place(files, text, sight, tokens, tokenizer.controls)
+        return Generate(
+            number, tokens, 6, PLAIN, logprobs=5, ignore_eos=True, images=placed, **fields
+        )
+
+    def check(self, content, reply, before=(), tolerance=2e-4):
+        assert reply.finish == "length", reply.error
+        _, expected = self.reference.logprobs(content, [*before, *reply.tokens])
+        for row, found in zip(expected[len(before) :], reply.logprobs, strict=True):
+            ids, values = zip(*found.top, strict=True)
+            np.testing.assert_allclose(values, row[list(ids)], atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def rig_of(tmp_path_factory):
+    return cache(lambda family: Rig(write_vision_model(tmp_path_factory.mktemp(family), family)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_are_mlx_vlms_alone_batched_cached_and_resumed(rig_of, family):
+    rig = rig_of(family)
+    with Worker(rig.folder, "--kv-memory", "16MB") as worker:
+        assert worker.ready.attention != "stock"
+        (alone,) = worker.generate(rig.request(1, ONE))
+        rig.check(ONE, alone)
+
+        encoded = worker.loads[-1].encoded
+        (again,) = worker.generate(rig.request(2, ONE))
+        rig.check(ONE, again)
+        assert again.cached > rig.reference.logprobs(ONE, [0])[0] - 17
+
+        moved = ["Elsewhere in the prompt:", *ONE[1:]]
+        rig.check(moved, *worker.generate(rig.request(3, moved)))
+        assert worker.loads[-1].encoded == encoded > 0
+
+        contents = [OTHER, TWO, TEXT, ONE]
+        replies = worker.generate(*(rig.request(4 + n, each) for n, each in enumerate(contents)))
+        for content, reply in zip(contents, replies, strict=True):
+            rig.check(content, reply)
+        assert max(load.running for load in worker.loads) > 1
+        assert abs(replies[0].logprobs[0].chosen - alone.logprobs[0].chosen) > 1e-3
+
+        rig.check(ONE, *worker.generate(rig.request(9, ONE, emitted=[7, 8, 9])), before=[7, 8, 9])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_the_stock_path_sees_images_too(rig_of, family):
+    rig = rig_of(family)
+    with Worker(rig.folder, "--attention", "stock") as worker:
+        replies = worker.generate(rig.request(1, TWO), rig.request(2, ONE))
+    rig.check(TWO, replies[0])
+    rig.check(ONE, replies[1])
+
+
+def test_a_new_worker_finds_an_images_pages_on_the_disk(rig_of, tmp_path):
+    rig = rig_of("qwen3_vl")
+    with Worker(rig.folder, home=tmp_path) as worker:
+        worker.generate(rig.request(1, TWO))
+        worker.process.terminate()
+        worker.process.wait()
+    with Worker(rig.folder, home=tmp_path) as worker:
+        (reply,) = worker.generate(rig.request(1, TWO))
+        assert (worker.loads[-1].encoded, reply.restored > 0) == (0, True)
+        rig.check(TWO, reply)
+
+        # The reply repeats the text before an image, so lookup would guess the image next.
+        request = rig.request(2, ONE)
+        echo = request.prompt[: request.images[0].at]
+        stuck = Sampling(repetition_penalty=1.1, logit_bias={echo[-1]: 100})
+        repeating = replace(request, prompt=[echo[-1]] * 20 + request.prompt[len(echo) :])
+        repeating.images = [replace(request.images[0], at=20)]
+        (reply,) = worker.generate(replace(repeating, max_tokens=60, sampling=stuck))
+        assert reply.tokens == [echo[-1]] * 60
+
+
+def test_a_pool_too_small_for_a_whole_image_refuses_it(rig_of):
+    rig = rig_of("gemma3")
+    long = replace(rig.request(1, [noise(1)]), max_tokens=100)
+    with Worker(rig.folder, "--kv-memory", "168KB") as worker:
+        picture, text = worker.generate(long, rig.request(2, TEXT))
+    assert "raise kv_memory" in picture.error
+    rig.check(TEXT, text)
+
+
+def test_without_the_extra_text_is_served_and_an_image_names_it(tmp_path):
+    rig = Rig(write_vision_model(tmp_path / "model", "idefics3", mx.bfloat16))
+    for name in ("mlx_vlm", "PIL"):
+        with (tmp_path / "sitecustomize.py").open("a") as file:
+            file.write(f"import sys; sys.modules[{name!r}] = None\n")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    with Worker(rig.folder, env={"PYTHONPATH": path}) as worker:
+        picture, text = worker.generate(rig.request(1, ONE), rig.request(2, TEXT))
+    assert "mlx-rootstock[vision]" in picture.error
+    rig.check(TEXT, text, tolerance=0.1)

@@ -1,0 +1,125 @@
+"""Requests with images: expanding their placeholders, and encoding a tile when prefill needs it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import structs
+
+from protocol.frames import Generate, Output
+from protocol.vision import Sight
+from worker.cache.store import Store
+from worker.engine.pace import Pace
+from worker.engine.sequence import Sequence
+from worker.model.runner import Runner
+from worker.model.span import Span
+from worker.model.vision.inlay import inlaid
+from worker.model.vision.tile import FIRST_ID, Tile, uncut
+
+if TYPE_CHECKING:
+    from worker.model.vision.tower import Tower
+
+logger = logging.getLogger(__name__)
+
+Expanded = tuple[Generate, list[Tile]]
+
+
+class Images:
+    def __init__(
+        self, module: Any, folder: Path, sight: Sight, report: Callable[[list[Output]], None]
+    ) -> None:
+        self.waiting: dict[int, tuple[Generate, Iterator[Expanded | None]]] = {}
+        self._module, self._folder, self._sight = module, folder, sight
+        self._report = report
+        self._tower: Tower | None = None
+
+    @property
+    def encoded(self) -> int:
+        return self._tower.encoded if self._tower else 0
+
+    def add(self, request: Generate) -> None:
+        self.waiting[request.id] = request, self._expand(request)
+
+    def advance(self, store: Store, start: Callable[[Generate, list[Tile]], None]) -> list[Output]:
+        """Read images for a short while, one of each request in turn, and start those finished."""
+        outputs, deadline = [], time.perf_counter() + Pace.seconds(streaming=True)
+        while self.waiting and time.perf_counter() < deadline:
+            request, work = self.waiting.pop(next(iter(self.waiting)))
+            output = Output(request.id, len(request.emitted), [])
+            try:
+                if (expanded := next(work)) is None:
+                    self.waiting[request.id] = request, work
+                    continue
+                request, tiles = expanded
+                output.prompt_tokens = length = len(request.prompt)
+                request.max_tokens = min(request.max_tokens, store.geometry.context - length)
+                claim = store.window_claim(length + request.max_tokens, uncut(tiles))
+                if request.max_tokens < 1:
+                    output.finish = "length"
+                elif claim > store.geometry.window_pages:
+                    raise ValueError(
+                        "the KV pool can't hold an image; its owner can raise kv_memory"
+                    )
+                else:
+                    start(request, tiles)
+            except ValueError as error:
+                output.finish, output.error, output.invalid = "error", str(error), True
+            outputs.append(output)
+        return outputs
+
+    def prefill(self, runner: Runner, sequence: Sequence, span: Span) -> float:
+        """In place of the runner's own. Gives the seconds of it that went on encoding."""
+        began, tower = time.perf_counter(), self._loaded()
+        shown = [tile for tile in sequence.tiles if tile.start < span.end and span.start < tile.end]
+        features = {tile.start: tower.features(tile) for tile in shown}
+        seconds = time.perf_counter() - began
+        # Gemma 4 looks each id up again for every layer, and expects 0 under an image.
+        tokens = [0 if t >= FIRST_ID else t for t in sequence.tokens[span.start : span.end]]
+        with inlaid(self._module, span, sequence.tiles, features):
+            runner.prefill(span, tokens)
+        return seconds
+
+    def _expand(self, request: Generate) -> Iterator[Expanded | None]:
+        """Pauses after each image, so that other replies go on meanwhile."""
+        tower, read = self._loaded(), 0
+        prompt: list[int] = []
+        tiles: list[Tile] = []
+        checkpoints = request.checkpoints
+        for number, image in enumerate(request.images, 1):
+            if not read <= image.at < len(request.prompt) - 1:
+                raise ValueError("expected images in order, and a token after the last")
+            try:
+                tokens, own = tower.expand(image)
+            except ValueError as error:
+                raise ValueError(f"image {number} {error}") from error
+            prompt += request.prompt[read : image.at]
+            at, read = len(prompt), image.at + 1
+            tiles += [replace(t, start=at + t.start, end=at + t.end, image=image) for t in own]
+            checkpoints = [c + len(tokens) - 1 if c > at else c for c in checkpoints]
+            prompt += tokens
+            yield None
+        prompt += request.prompt[read:]
+        yield structs.replace(request, prompt=prompt, checkpoints=checkpoints), tiles
+
+    def _loaded(self) -> "Tower":
+        """At the first image, so that a model used for text starts as soon, and is as small."""
+        if self._tower is None:
+            try:
+                from worker.model.vision.tower import Tower
+            except ImportError as error:
+                raise ValueError(
+                    "images need the vision extra, which this server lacks; its owner can run "
+                    f"pip install 'mlx-rootstock[vision]' and restart it ({error})"
+                ) from error
+            try:
+                self._tower = Tower(self._folder, self._sight, lambda: self._report([]))
+            except Exception as error:  # nothing has run on the device, and text still works
+                logger.exception("the vision encoder didn't load")
+                reason = " ".join(str(error).split())[:300]
+                raise ValueError(
+                    f"this checkpoint's vision encoder didn't load ({reason}); send text only"
+                ) from error
+        return self._tower

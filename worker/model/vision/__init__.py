@@ -1,0 +1,1 @@
+"""Images: mlx-vlm's processors and encoders, in front of mlx-lm's language model."""
