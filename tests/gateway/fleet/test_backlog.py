@@ -18,12 +18,12 @@ POISON = [1, 2, 3]
 
 @pytest.fixture(scope="module")
 def folder(tiny, tmp_path_factory):
-    return shutil.copytree(tiny, tmp_path_factory.mktemp("mortal") / "model")
+    return faults.order(shutil.copytree(tiny, tmp_path_factory.mktemp("mortal") / "model"))
 
 
 @pytest.fixture(scope="module")
 def mortal(folder):
-    flags = ["--hang-timeout", 3, "--load-timeout", 12, "--memory", "1GB"]
+    flags = ["--hang-timeout", 3, "--load-timeout", 6, "--memory", "1GB"]
     with Gateway(f"tiny={folder}", *flags, env=faults.ENV) as gateway:
         yield gateway
 

@@ -153,6 +153,11 @@ def test_a_tiny_model_is_sized_by_the_floats_in_its_weights(tmp_path):
     assert reservation.context == MB // cache_cost(LLAMA, 4).full - 16
 
 
+def test_an_absurd_context_is_cut_to_the_pool(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | {"max_position_embeddings": 2**63}))
+    assert reserve(Entry("odd", tmp_path, True, ModelSettings(kv_memory=MB)), GB).context < 4096
+
+
 def test_the_worker_understands_its_flags(entry):
     hybrid = entry("Qwen3.5-35B-A3B", wired=True, trust_remote_code=True, adapter=Path("/a b"))
     reservation = reserve(hybrid, MAC[64])

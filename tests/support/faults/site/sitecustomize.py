@@ -6,6 +6,14 @@ import resource
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
+
+
+def skip_tokenizers():
+    """mlx-lm imports transformers for tokenizers that no worker uses, which is most of a start."""
+    for name in ("transformers", "transformers.utils.import_utils", "mlx_lm.tokenizer_utils"):
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__, module.__getattr__ = "", lambda attribute: type(attribute, (), {})
 
 
 def sabotage(path, orders):
@@ -43,6 +51,8 @@ def sabotage(path, orders):
         for frame in receive(link, seconds):
             if isinstance(frame, frames.Generate) and frame.prompt == orders.get("poison"):
                 poisoned.add(frame.id)
+            if isinstance(frame, frames.Embed) and orders.get("poison") in frame.inputs:
+                os.abort()
             yield frame
 
     Link.send, Link.receive = sending, receiving
@@ -58,4 +68,5 @@ if "worker" in sys.orig_argv:
             import mime
 
             mime.run(name, folder, flags, **orders["mime"])
+        skip_tokenizers()
         sabotage(path, orders)
