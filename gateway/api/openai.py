@@ -13,7 +13,16 @@ from gateway.api import errors, sse
 from gateway.config import MAX_CHOICES
 from gateway.errors import RequestError, Unsupported
 from gateway.generation.collect import Answer, Whole
-from gateway.generation.events import Event, Finished, Part, Started, Usage, Waiting
+from gateway.generation.events import (
+    Candidate,
+    Event,
+    Finished,
+    Part,
+    Started,
+    TokenLogprobs,
+    Usage,
+    Waiting,
+)
 from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import SamplingOptions
 from protocol.frames import MAX_TOP_LOGPROBS
@@ -42,14 +51,13 @@ class Body(SamplingOptions, kw_only=True):
     ignore_eos: bool | None = None
 
     def request(self, prompts: Sequence[Prompt], logprobs: int | None) -> Request:
-        sampling = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
         stops = self.stop or []
         return Request(
             model=self.model,
             prompts=prompts,
             n=self.n or 1,
             max_tokens=self.max_completion_tokens or self.max_tokens,
-            sampling=SamplingOptions(**sampling),
+            sampling=self.sampling(),
             stops=[stops] if isinstance(stops, str) else stops,
             logprobs=logprobs,
             ignore_eos=bool(self.ignore_eos),
@@ -63,6 +71,15 @@ def refuse(**asked: object) -> None:
             raise Unsupported(f"this `{name}` is not supported; leave it out", param=name)
 
 
+def scores(logprobs: Sequence[TokenLogprobs]) -> list[Json]:
+    """Logprobs, as chat completions and Responses both give them."""
+
+    def score(token: Candidate) -> Json:
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.piece)}
+
+    return [score(entry.chosen) | {"top_logprobs": [*map(score, entry.top)]} for entry in logprobs]
+
+
 class Completion(ABC):
     """Renders the envelope. A subclass renders the choices inside it."""
 
@@ -72,8 +89,9 @@ class Completion(ABC):
 
     def __init__(self, body: Body) -> None:
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self.id = f"{self.ID_PREFIX}-{secrets.token_hex(12)}"
         self._head: Json = {
-            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "id": self.id,
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
         }

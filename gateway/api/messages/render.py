@@ -28,7 +28,7 @@ _SIGNATURE = "rootstock"  # proves nothing, but clients drop a thinking block th
 
 class MessageRenderer:
     def __init__(self) -> None:
-        self._id = f"msg_{secrets.token_hex(12)}"
+        self.id = f"msg_{secrets.token_hex(12)}"
         self._index = -1
         self._open: str | None = None  # the type of the block at `_index`, until it stops
         self._ending: Json = {}
@@ -79,7 +79,7 @@ class MessageRenderer:
 
     def _message(self, started: Started, content: list[Json], usage: Usage) -> Json:
         return {
-            "id": self._id,
+            "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": started.model,

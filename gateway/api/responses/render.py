@@ -27,6 +27,7 @@ from gateway.text.conversation import Tool
 
 class ResponseRenderer:
     def __init__(self, body: Body, tools: Toolbox) -> None:
+        self.id = f"resp_{secrets.token_hex(12)}"
         self._tools = tools
         self._sequence = -1
         self._item: Item | None = None  # the one being written
@@ -34,7 +35,7 @@ class ResponseRenderer:
         self._output: list[Json] = []  # those that are done
         self._status = "completed"  # what it will be
         self._response: Json = {
-            "id": f"resp_{secrets.token_hex(12)}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",

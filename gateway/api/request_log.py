@@ -1,0 +1,66 @@
+"""Gives every request a trace and an id, and logs one line at its end."""
+
+import json
+import logging
+from collections import defaultdict
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gateway.generation.trace import Totals, Trace
+
+log = logging.getLogger(__name__)
+
+ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's SDKs read one, and Anthropic's the other
+CLIENT_LEFT = 499  # as nginx has it
+
+_POLLS = ("GET", "HEAD", "OPTIONS")  # unless they are refused, these would only bury the rest
+
+
+def trace_of(scope: Scope) -> Trace:
+    trace: Trace = scope["trace"]
+    return trace
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp, totals: defaultdict[str, Totals]) -> None:
+        self._app = app
+        self._totals = totals
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["trace"] = trace = Trace(self._totals)
+        status, answered = CLIENT_LEFT, False
+
+        async def watched_send(message: Message) -> None:
+            nonlocal status, answered
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                ids = [(name.encode(), trace.id.encode()) for name in ID_HEADERS]
+                message["headers"] = [*message["headers"], *ids]
+            elif not message.get("more_body"):
+                answered = status != CLIENT_LEFT
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watched_send)
+        finally:
+            if trace.error or scope["method"] not in _POLLS:
+                outcome = trace.error or ("ok" if answered else "cancelled")
+                trace.close(outcome)
+                route = " ".join(quote(scope[part][:120]) for part in ("method", "path"))
+                log.info("%s %d %s %s", route, status, outcome, _fields(trace))
+
+
+def _fields(trace: Trace) -> str:
+    fields: dict[str, object] = {"id": trace.id}
+    if trace.model:
+        fields |= {
+            "model": json.dumps(trace.model),
+            "prompt": trace.prompt_tokens,
+            "cached": trace.cached_tokens,
+            "from_disk": trace.restored_tokens,
+            "output": trace.output_tokens,
+        }
+    times = {"wait": trace.waited, "first_token": trace.first_token, "total": trace.elapsed}
+    fields |= {name: f"{seconds:.3f}s" for name, seconds in times.items() if seconds is not None}
+    return " ".join(f"{name}={value}" for name, value in fields.items())
