@@ -86,7 +86,8 @@ def token_bytes(config: dict[str, Any]) -> int:
     """The float32 activations and attention scores that a token needs at once, in one layer."""
     width = _number(config, "hidden_size", 1024)
     inner = _number(config, "intermediate_size", 4 * width)
-    return 4 * (8 * width + 3 * inner + QUERY_BLOCK * _number(config, "num_attention_heads", 16))
+    scores = 2 * QUERY_BLOCK * _number(config, "num_attention_heads", 16)  # and their softmax
+    return 4 * (8 * width + 3 * inner + scores)
 
 
 def _number(config: dict[str, Any], key: str, default: int) -> int:

@@ -4,8 +4,10 @@ import logging
 import os
 import signal
 from pathlib import Path
+from typing import Any, Protocol
 
 from protocol import frames
+from protocol.embedders import kind_of
 from protocol.models import revision_of
 from worker.link import Link
 from worker.options import Options
@@ -15,7 +17,23 @@ logger = logging.getLogger(__name__)
 _SAVING_SECONDS = 0.01  # how often an idle worker looks whether the disk is ready for more
 
 
+class Engine(Protocol):
+    """What the loop drives: `engine/step.py` for replies, or `engine/embedding.py` for vectors."""
+
+    @property
+    def busy(self) -> bool: ...
+    def load(self) -> frames.Load: ...
+    def add(self, request: Any) -> None: ...
+    def cancel(self, request_id: int) -> None: ...
+    def cancel_all(self) -> None: ...
+    def step(self) -> None: ...
+    def save(self) -> bool: ...
+    def close(self) -> None: ...
+
+
 class Loop:
+    _engine: Engine
+
     def __init__(self, name: str, folder: Path, options: Options, link: Link) -> None:
         self._hello = frames.Hello(
             frames.VERSION, name, str(folder), revision_of(folder), os.getpid()
@@ -43,9 +61,13 @@ class Loop:
             return self._die(error, retryable=True)
 
     def _load(self) -> None:
-        from worker.startup import start  # imports MLX, which is slow and can fail
+        from worker.startup import start, start_embedder  # imports MLX, which is slow and can fail
 
-        self._engine, self._ready = start(self._folder, self._options, self._announce, self._report)
+        folder, options = self._folder, self._options
+        if kind_of(folder) == "generation":
+            self._engine, self._ready = start(folder, options, self._announce, self._report)
+        else:
+            self._engine, self._ready = start_embedder(folder, options, self._report)
         self._link.send(self._ready)
         logger.info(
             "ready: %s attention, a context of %d", self._ready.attention, self._ready.context
@@ -68,8 +90,12 @@ class Loop:
 
     def _handle(self, frame: frames.ToWorker) -> None:
         match frame:
-            case frames.Generate():
-                self._engine.add(frame)
+            case frames.Generate() | frames.Embed():
+                if isinstance(frame, frames.Generate) == (self._ready.kind == "generation"):
+                    self._engine.add(frame)
+                else:
+                    error = f"this model is for {self._ready.kind}"
+                    self._report([frames.Output(frame.id, 0, [], finish="error", error=error)])
             case frames.Cancel():
                 self._engine.cancel(frame.id)
             case frames.Introduce():

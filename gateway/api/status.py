@@ -1,5 +1,6 @@
 """What is served, and how it is doing: `/v1/models`, `/health` and `/status`."""
 
+import asyncio
 import dataclasses
 import time
 from typing import Any
@@ -28,14 +29,14 @@ async def health(http: Request) -> Response:
 
 async def models(http: Request) -> Response:
     fleet = fleet_of(http)
-    listed = [_listing(fleet, *each) for each in (await fleet.contexts()).items()]
+    listed = [await _listing(fleet, *each) for each in (await fleet.contexts()).items()]
     return JSONResponse({"object": "list", "data": listed})
 
 
 async def model(http: Request) -> Response:
     fleet = fleet_of(http)
     name = fleet.find(http.path_params["name"]).name
-    return JSONResponse(_listing(fleet, name, (await fleet.contexts()).get(name)))
+    return JSONResponse(await _listing(fleet, name, (await fleet.contexts()).get(name)))
 
 
 async def status(http: Request) -> Response:
@@ -70,6 +71,7 @@ def report(fleet: Fleet, model: Model) -> dict[str, Any]:
     }
     return {
         "model": model.name,
+        "kind": model.kind,
         "pid": model.process.pid if model.process else worker and worker.hello.pid,
         "state": model.state,
         "error": model.failure,
@@ -86,13 +88,14 @@ def report(fleet: Fleet, model: Model) -> dict[str, Any]:
     }
 
 
-def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
+async def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
     model = fleet.models.get(name)
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "rootstock",
+        "kind": await asyncio.to_thread(fleet.kind, name),
         "state": model.state if model else "unloaded",
         "context_length": context,
         "max_model_len": context,  # vLLM's name, which some clients look for

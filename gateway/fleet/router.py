@@ -71,10 +71,10 @@ class Fleet:
         return kind_of(entry.folder) if entry else None
 
     def find(self, name: str | None) -> Model:
-        """The model of that name or alias. Where only one is named, it need not be."""
+        """The model of that name or alias. With no name, the only one that generates."""
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
-        name = name or self._only_name()
+        name = name or self._only_name("generation")
         if model := self.models.get(name):
             return model
         if entry := self._catalog.find(name):
@@ -146,10 +146,10 @@ class Fleet:
         names = [*(entry.name for entry in self._catalog.entries()), *self._guests]
         return [*dict.fromkeys(names)]
 
-    def _only_name(self, kind: frames.Kind | None = None) -> str:
+    def _only_name(self, kind: frames.Kind) -> str:
         names = [*(ref.name for ref in self._settings.models), *self._guests]
         names = names or [ref.name for ref in self._settings.listed] or self._names()
-        if kind and len(names) > 1:
+        if len(names) > 1:
             names = [name for name in names if self.kind(name) == kind]
         if len(names) != 1:
             raise Invalid(f"`model` is missing; {self._served()}", param="model")

@@ -1,0 +1,63 @@
+"""Runs inputs through an embedder or a reranker, under the same claim as a reply."""
+
+import asyncio
+from dataclasses import dataclass
+
+from gateway.errors import Invalid, RequestError
+from gateway.fleet.claim import Claim
+from gateway.fleet.model import Serving
+from gateway.fleet.router import Fleet
+from gateway.generation.inbox import QUIET_SECONDS
+from gateway.generation.trace import Trace
+from gateway.text.inputs import Inputs, tokenize
+from protocol.frames import Embed, Output
+
+_INPUTS_A_CHOICE = 32  # in the model's queue
+_INLINE_LENGTH = 1000  # this much is tokenised sooner than a thread could be woken
+
+
+@dataclass(frozen=True)
+class Embedded:
+    model: str
+    vectors: list[bytes]  # little-endian float32; a reranker's hold one logit each
+    tokens: int
+
+
+async def embed(
+    fleet: Fleet, name: str | None, inputs: Inputs, trace: Trace, dimensions: int = 0
+) -> Embedded:
+    """Cancelling it cancels the work."""
+    model = fleet.choose(name, "embedding" if inputs.query is None else "rerank")
+    trace.model = model.name
+    with Claim(model, -(-len(inputs.items) // _INPUTS_A_CHOICE)) as claim:
+        if (serving := await claim.serving(QUIET_SECONDS / 2)) is None:
+            await _frame(inputs, await claim.forecast(), 0)  # bad input need not wait for memory
+            serving = await claim.serving()
+            assert serving
+        trace.waited = trace.elapsed
+        frame = await _frame(inputs, serving, dimensions)
+        trace.prompt_tokens = sum(map(len, frame.inputs))
+        news: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        claim.submit(frame, news.put_nowait)
+        vectors: dict[int, bytes] = {}
+        while len(vectors) < len(frame.inputs):
+            if isinstance(output := await news.get(), RequestError):
+                raise output
+            if output.finish == "error":
+                raise RequestError(f"{model.name} failed on this request: {output.error}")
+            vectors.update(zip(output.tokens, output.vectors, strict=True))
+    ordered = [vectors[at] for at in range(len(vectors))]
+    return Embedded(model.name, ordered, trace.prompt_tokens)
+
+
+async def _frame(inputs: Inputs, serving: Serving, dimensions: int) -> Embed:
+    ready = serving.ready
+    if dimensions > ready.dimensions:
+        raise Invalid(
+            f"`dimensions` is {dimensions}, but this model has {ready.dimensions}; ask for no more",
+            param="dimensions",
+        )
+    arguments = inputs, serving.checkpoint, ready.context, ready.vocab_size
+    if sum(len(item) + len(inputs.query or "") + 1 for item in inputs.items) <= _INLINE_LENGTH:
+        return Embed(0, *tokenize(*arguments), dimensions)
+    return Embed(0, *await asyncio.to_thread(tokenize, *arguments), dimensions)
