@@ -44,8 +44,9 @@ class Thinking(msgspec.Struct, frozen=True):
     """Once `budget` tokens have been spent on reasoning, the worker says `closing` itself."""
 
     budget: int
-    opening: list[int]  # empty if the prompt has opened it
+    opening: str  # which counts only at the start of a reply; empty if the prompt has opened it
     closing: list[int]
+    ends: list[str]  # whatever ends reasoning, as text: a model can split it into any tokens
 
 
 class Image(msgspec.Struct, frozen=True):

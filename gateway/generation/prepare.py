@@ -69,10 +69,11 @@ def _constrain(frame: Generate, syntax: Syntax, tokenizer: Tokenizer) -> Generat
         )
     budget = conversation.thinking.budget
     if syntax.block and budget is not None and budget < frame.max_tokens:
-        opening, closing = (
-            tokenizer.encode(marker, frame.max_tokens, add_special=False) for marker in syntax.block
-        )
-        frame = replace(frame, thinking=Thinking(budget, [] if syntax.opened else opening, closing))
+        opening, closing = syntax.block
+        forced = tokenizer.encode(closing, frame.max_tokens, add_special=False)
+        ends = [closing, *syntax.interruptions]
+        thinking = Thinking(budget, "" if syntax.opened else opening, forced, ends)
+        frame = replace(frame, thinking=thinking)
     opener = tokenizer.controls.get(syntax.format.opener)
     if conversation.tools and not conversation.callable and opener is not None:
         bias = frame.sampling.logit_bias | {opener: _BANNED}

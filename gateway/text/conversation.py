@@ -1,5 +1,6 @@
 """What a client says to a chat model, in no dialect's words and no template's."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,8 @@ from gateway.errors import Invalid, quote
 from protocol.frames import Image
 
 Schema = dict[str, Any]
+
+NAME = re.compile(r"[\w.:/-]*")  # of a tool: most formats write it without quotes
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,11 @@ class Conversation:
         for name, count in names.items():
             if count > 1:
                 raise Invalid(f"two tools are called {quote(name)}; rename one", param="tools")
+            if not NAME.fullmatch(name):
+                raise Invalid(
+                    f"a tool is called {quote(name)}; use only letters, digits and _ . : / -",
+                    param="tools",
+                )
         if self.tool_name is not None and self.tool_name not in names:
             raise Invalid(
                 f"`tool_choice` names {quote(self.tool_name)}, which is not among `tools`",

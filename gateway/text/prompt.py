@@ -8,7 +8,7 @@ from os.path import commonprefix
 from typing import Any
 
 from gateway.errors import Invalid, quote
-from gateway.text import images, reasoning
+from gateway.text import images, mending, reasoning
 from gateway.text.conversation import Conversation, Message, Tool, ToolCall
 from gateway.text.syntax import Syntax
 from gateway.text.tools.catalog import PLAIN, recognise
@@ -32,8 +32,10 @@ class Template:
         # Templates raise on a system message that they don't expect, or drop it, or move it.
         system, user = Message("system", "<first>"), Message("user", "<second>")
         turn = [Message("assistant", "<third>"), Message("system", "<fourth>")]
-        self._system_first = self._keeps([system, user])
-        self._system_anywhere = self._keeps([system, user, *turn, Message("user", "<fifth>")])
+        fifth = Message("user", "<fifth>")
+        self._system_first = self._keeps([system, user, turn[0], fifth])
+        self._system_alone = self._keeps([system])
+        self._system_anywhere = self._keeps([system, user, *turn, fifth])
         self.tool_format = self._find_format()
         self._block = reasoning.find_block(str(source.chat_template))
         self._efforts = [
@@ -72,9 +74,7 @@ class Template:
             messages, begun = messages[:-1], messages[-1].content
         variables = reasoning.switches(conversation.thinking, form.efforts or self._efforts)
         variables |= conversation.variables
-        text = self._history(
-            form.adapt(replace(conversation, messages=messages, variables=variables))
-        )
+        text = self._history(replace(conversation, messages=messages, variables=variables), form)
         if not conversation.generation_prompt:
             return text, Syntax(conversation, form, None)
 
@@ -94,7 +94,7 @@ class Template:
         )
         return text, Syntax(conversation, form, block if opened or may_open else None, opened)
 
-    def _history(self, conversation: Conversation) -> str:
+    def _history(self, conversation: Conversation, form: Format) -> str:
         if not self._source.chat_template:
             raise Invalid("this model has no chat template; use /v1/completions", param="model")
         if reserved := self._reserved & conversation.variables.keys():
@@ -102,29 +102,35 @@ class Template:
                 f"{min(reserved)!r} is not a template variable that a request can set",
                 param="chat_template_kwargs",
             )
-        if self._system_anywhere:
-            try:
-                return self._apply(conversation)
-            except Invalid:  # it may still object to this particular order
-                pass
-        return self._apply(replace(conversation, messages=self._fold(conversation.messages)))
+        refusals = []
+        for attempt in map(form.adapt, mending.attempts(conversation)):
+            folded = replace(attempt, messages=self._fold(attempt.messages))
+            # One that takes system messages anywhere may still object to this particular order.
+            for each in (attempt, folded) if self._system_anywhere else (folded,):
+                try:
+                    return self._apply(each)
+                except Invalid as refusal:
+                    refusals.append(refusal)
+        raise refusals[-1]
 
     def _fold(self, messages: Sequence[Message]) -> list[Message]:
         """Turn system messages into user text, in place: moving them would spoil the cache."""
         leading = [*takewhile(lambda m: self._system_first and m.role == "system", messages)]
-        folded = [_join(leading)] if leading else []
+        if len(leading) == len(messages) and not self._system_alone:
+            leading = []
+        folded = [mending.merged(leading)] if leading else []
         rest = messages[len(leading) :]
         for spoken, group in groupby(rest, lambda message: message.role in ("system", "user")):
             run = list(group)
             if spoken and any(message.role == "system" for message in run):
-                run = [replace(_join(run), role="user")]  # one turn, as some demand alternation
+                run = [replace(mending.merged(run), role="user")]  # some demand alternation
             folded += run
         return folded
 
     def _keeps(self, messages: list[Message]) -> bool:
         text = self._try(Conversation(messages))
         places = [text.find(message.content) for message in messages]
-        return min(places) >= 0 and places[1:] == sorted(places[1:])
+        return min(places) >= 0 and places == sorted(places)
 
     def _find_format(self) -> Format:
         """By what the template does with a call. One that drops tools or results gets `PLAIN`."""
@@ -169,10 +175,6 @@ class Template:
                 f"the model's chat template refused these messages: {quote(str(error))}",
                 param="messages",
             ) from error
-
-
-def _join(messages: list[Message]) -> Message:
-    return replace(messages[-1], content="\n\n".join(message.content for message in messages))
 
 
 def _turns(messages: Sequence[Message]) -> list[dict[str, Any]]:

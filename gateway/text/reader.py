@@ -1,13 +1,10 @@
 """Sorts a reply's text, as it arrives, into reasoning, content and calls."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from gateway.text.conversation import Tool
+from gateway.text.conversation import NAME, Tool
 from gateway.text.scanner import Malformed, Reading, Scanner
-
-NAME = re.compile(r"[\w.:/-]*")
 
 
 class Piece(NamedTuple):
@@ -112,7 +109,7 @@ class Reader(Scanner):
 
     def begin(self, name: str) -> None:
         """A call is announced only with its first argument, when there is little doubt left."""
-        if name not in self.tools and not (name and NAME.fullmatch(name)):
+        if not (name and NAME.fullmatch(name)):
             raise Malformed
         self._name = name
 

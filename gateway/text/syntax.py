@@ -26,6 +26,12 @@ class Syntax:
         wanted = self.conversation.callable or self.format.frames_replies
         return (*(self.block or ()), *(self.format.markers if wanted else ()))
 
+    @property
+    def interruptions(self) -> tuple[str, ...]:
+        """What ends reasoning that the model has not closed."""
+        free = self.conversation.callable and not self.conversation.guided
+        return self.format.interruptions if free else ()
+
     def reader(self) -> Reader:
         conversation = self.conversation
         return Reader(
@@ -36,7 +42,7 @@ class Syntax:
         )
 
     def _read(self, reader: Reader) -> Reading[None]:
-        calls = self.format.interruptions if reader.tools and not reader.guided else ()
+        calls = self.interruptions
         if self.block and self.opened:
             yield from reader.think(self.block.closing, *calls)
         elif self.block and not self.format.frames_replies:

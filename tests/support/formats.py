@@ -57,6 +57,19 @@ TEMPLATES = {
         "{{ f.arguments|tojson }}",
         "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant",
     ),
+    "function_gemma": _chatml(
+        "<start_function_call>call:{{ f.name }}{{ spell(f.arguments) }}<end_function_call>",
+        macros=_GEMMA.replace('<|"|>', "<escape>"),
+    ),
+    "longcat": _chatml(
+        "<longcat_tool_call>{{ f.name }}\n" + _PAIRS + "<longcat_arg_key>{{ key }}"
+        "</longcat_arg_key>\n<longcat_arg_value>" + _RAW + "</longcat_arg_value>\n"
+        "{% endfor %}</longcat_tool_call>"
+    ),
+    "pythonic": _chatml(
+        "<|tool_call_start|>[{{ f.name }}(" + _PAIRS + "{{ key }}={{ value|tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %})]<|tool_call_end|>"
+    ),
     "plain": _chatml("").replace("if tools", "if false"),
     "minimax_m2": _chatml(
         '<minimax:tool_call><invoke name="{{ f.name }}">' + _PAIRS + '<parameter name="{{ key }}">'

@@ -16,13 +16,20 @@ class Guide:
     """Its state follows from the reply's tokens alone, so a resume rebuilds it by replay."""
 
     def __init__(
-        self, matcher: LLMatcher | None, thinking: Thinking | None, eos_ids: list[int], size: int
+        self,
+        tokenizer: LLTokenizer,
+        matcher: LLMatcher | None,
+        thinking: Thinking | None,
+        eos_ids: list[int],
+        size: int,
     ) -> None:
+        self._tokenizer = tokenizer
         self._matcher = matcher
         self._thinking = thinking  # None once the reasoning is over
         self._eos_ids = eos_ids
         self._size = size
         self._recent: list[int] = []
+        self._text = b""  # as much of the reply's end as could begin a marker
         self._spent = 0 if thinking and not thinking.opening else None  # None until it opens
 
     @property
@@ -46,20 +53,29 @@ class Guide:
     def accept(self, token: int) -> None:
         if self._matcher and token not in self._eos_ids:
             self._matcher.consume_token(token)
-        if thinking := self._thinking:
-            longest = max(len(thinking.opening), len(thinking.closing))
-            self._recent = [*self._recent, token][-longest:]
-            if self._spent is None:
-                self._spent = 0 if self._ends_with(thinking.opening) else None
-            elif self._ends_with(thinking.closing):
-                self._thinking = None
-            else:
-                self._spent += 1
+        if self._thinking:
+            self._follow(self._thinking, token)
 
     def fork(self) -> "Guide":
         other = copy.copy(self)
         other._matcher = self._matcher and self._matcher.deep_copy()
         return other
+
+    def _follow(self, thinking: Thinking, token: int) -> None:
+        """Agrees with the gateway on where reasoning is, or the close would land in the answer."""
+        self._recent = [*self._recent, token][-len(thinking.closing) :]
+        text = self._text + self._tokenizer.decode_bytes([token])
+        if self._spent is None:
+            self._text, opening = text.lstrip(), thinking.opening.encode()
+            if self._text.startswith(opening):
+                self._spent = 0
+            elif not opening.startswith(self._text):
+                self._thinking = None
+        elif any(end.encode() in text for end in thinking.ends):
+            self._thinking = None
+        else:
+            self._spent += 1
+            self._text = text[-max(len(end.encode()) for end in thinking.ends) :]
 
     def _forced(self) -> int | None:
         if not self._thinking or self._spent is None or self._spent < self._thinking.budget:
@@ -86,11 +102,10 @@ class Guides:
         if not request.grammar and not request.thinking:
             return None
         try:
-            matcher = (
-                LLMatcher(self._tokenizer, request.grammar, log_level=0)
-                if request.grammar
-                else None
-            )
+            tokenizer, grammar = self._tokenizer, request.grammar
+            matcher = LLMatcher(tokenizer, grammar, log_level=0) if grammar else None
         except (OSError, LookupError, ValueError) as error:
-            raise ValueError(f"a grammar needs the model's tokenizer.json: {error}") from error
-        return Guide(matcher, request.thinking, self._eos_ids, self._vocab_size)
+            raise ValueError(
+                f"a grammar or a thinking budget needs the model's tokenizer.json: {error}"
+            ) from error
+        return Guide(tokenizer, matcher, request.thinking, self._eos_ids, self._vocab_size)

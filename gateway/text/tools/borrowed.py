@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from gateway.text.conversation import Conversation, Tool
-from gateway.text.lark import Lark
 from gateway.text.reader import Reader
 from gateway.text.scanner import Malformed, Reading
 from gateway.text.tools import values
@@ -66,9 +65,6 @@ class Borrowed(Format):
             reader.begin(name)
             reader.write(values.repaired(arguments, values.copy_object))
             reader.end()
-
-    def call_rule(self, lark: Lark, tool: Tool) -> str:
-        raise NotImplementedError("a call that must be enforced is asked for in the plain format")
 
 
 def _typed(reader: Reader, call: dict[str, Any]) -> tuple[str, str]:

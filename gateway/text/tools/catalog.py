@@ -4,32 +4,29 @@ import re
 
 from gateway.text.tools.borrowed import Borrowed
 from gateway.text.tools.format import Format
-from gateway.text.tools.gemma4 import Gemma4
+from gateway.text.tools.gemma4 import FunctionGemma, Gemma4
 from gateway.text.tools.harmony import Harmony
 from gateway.text.tools.hermes import Hermes, Plain
 from gateway.text.tools.llama3 import Llama3
 from gateway.text.tools.mistral import Mistral
-from gateway.text.tools.tagged import Glm, QwenXml
+from gateway.text.tools.pythonic import Pythonic
+from gateway.text.tools.tagged import Glm, Longcat, QwenXml
 
 PLAIN = Plain()
-_OWN = (Hermes(), QwenXml(), Glm(), Llama3(), Mistral(), Gemma4(), Harmony(), PLAIN)
+_OWN = (
+    *(Hermes(), QwenXml(), Glm(), Llama3(), Mistral(), Gemma4(), Harmony(), PLAIN),
+    *(FunctionGemma(), Longcat(), Pythonic()),  # mlx-lm's parsers of these change some arguments
+)
 _BORROWED = (
-    Borrowed("function_gemma", "<start_function_call>", "<escape>"),
     Borrowed(
         "kimi_k2",
         "<|tool_calls_section_begin|>",
         "<|tool_call_begin|><|tool_call_argument_begin|><|tool_call_end|>",
     ),
     Borrowed("kimi_k3", "<|open|>tools<|sep|>"),
-    Borrowed(
-        "longcat",
-        "<longcat_tool_call>",
-        "<longcat_arg_key></longcat_arg_key><longcat_arg_value></longcat_arg_value>",
-    ),
     Borrowed("minicpm5", "<function name=", "<param name=</param>"),
     Borrowed("minimax_m2", "<minimax:tool_call>"),
     Borrowed("muse_spark", "<atem:function_calls>"),
-    Borrowed("pythonic", "<|tool_call_start|>"),
 )
 FORMATS: dict[str, Format] = {each.name: each for each in (*_OWN, *_BORROWED)}
 

@@ -57,9 +57,9 @@ class Format(ABC):
     def read_call(self, reader: Reader) -> Reading[None]:
         """Read what follows the opener, or raise `Malformed`."""
 
-    @abstractmethod
     def call_rule(self, lark: Lark, tool: Tool) -> str:
-        """The grammar of what follows the opener."""
+        """The grammar of what follows the opener, in a format that is `enforceable`."""
+        raise NotImplementedError("a call that must be enforced is asked for in the plain format")
 
     def calls_rule(self, lark: Lark, call: str, *, json_answer: bool = False) -> str:
         """Calls and nothing else. With `json_answer`, they must not look like one."""

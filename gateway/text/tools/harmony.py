@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from gateway.text.conversation import Conversation, Tool
+from gateway.text.conversation import NAME, Conversation, Message, Tool
 from gateway.text.lark import Lark
-from gateway.text.reader import NAME, Reader
+from gateway.text.reader import Reader
 from gateway.text.reasoning import Block
 from gateway.text.scanner import Malformed, Reading
 from gateway.text.tools import envelope
@@ -30,7 +30,7 @@ class Harmony(Format):
 
     def adapt(self, conversation: Conversation) -> Conversation:
         messages = map(text_as_reasoning, one_call_a_turn(conversation.messages))
-        return replace(conversation, messages=[*messages])
+        return replace(conversation, messages=[*map(_without_channels, messages)])
 
     def read(self, reader: Reader, *, json_answer: bool) -> Reading[None]:
         while True:
@@ -72,3 +72,14 @@ class Harmony(Format):
         remark += f" {lark.literal('<|end|>' + self.after_thought)}"
         answer = f"({lark.literal(self.before_answer)})? {text}"
         return f"({remark})? {lark.either(self.calls_rule(lark, call), answer)}"
+
+
+def _without_channels(message: Message) -> Message:
+    """Its template refuses a past reply that quotes a header."""
+    if message.role != "assistant":
+        return message
+    content, reasoning = (
+        text.replace("<|channel|>", "<| channel |>")
+        for text in (message.content, message.reasoning)
+    )
+    return replace(message, content=content, reasoning=reasoning)

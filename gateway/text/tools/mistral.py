@@ -3,9 +3,10 @@
 import hashlib
 from dataclasses import replace
 
-from gateway.text.conversation import Conversation, Message, Tool
+from gateway.text.conversation import NAME, Conversation, Message, Tool
 from gateway.text.lark import Lark
-from gateway.text.reader import NAME, Reader
+from gateway.text.mending import merged
+from gateway.text.reader import Reader
 from gateway.text.scanner import Reading
 from gateway.text.tools import envelope, values
 from gateway.text.tools.format import Format, with_ids
@@ -20,14 +21,14 @@ class Mistral(Format):
     inner = ("[ARGS]", "[CALL_ID]")
 
     def adapt(self, conversation: Conversation) -> Conversation:
-        messages: list[Message] = []
+        runs: list[list[Message]] = []
         for message in conversation.messages:
             # Its templates want the assistant to speak next, after a result as after a user.
-            if message.role in ("user", "system") and messages[-1:] and _awaits(messages[-1]):
-                joined = f"{messages[-1].content}\n\n{message.content}"
-                messages[-1] = replace(messages[-1], content=joined)
+            if message.role in ("user", "system") and runs and _awaits(runs[-1][0]):
+                runs[-1].append(message)
             else:
-                messages.append(message)
+                runs.append([message])
+        messages = [merged(run) for run in runs]
         seen = {call.id for message in messages for call in message.tool_calls}
         seen |= {message.tool_call_id or "" for message in messages if message.role == "tool"}
         ids = {each: hashlib.sha256(each.encode()).hexdigest()[:_ID_LENGTH] for each in seen}

@@ -35,9 +35,9 @@ class Parameter:
 
     @property
     def is_text(self) -> bool:
-        """Whether any string will do. A grammar has a narrower one written as JSON, in quotes."""
+        """Whether any string will do, and no other value. A grammar has the rest as JSON."""
         narrowed = any(_NARROWING & branch.keys() for branch in self._branches())
-        return "string" in self.types and not narrowed
+        return self.types - {"null"} == {"string"} and not narrowed
 
     def to_json(self, text: str, *, guided: bool) -> str:
         types = self.types
@@ -84,7 +84,7 @@ def properties(schema: Schema) -> Schema:
 def listed(tool: Tool) -> list[tuple[Parameter, bool]] | None:
     """Each parameter, and whether it is required. None if the schema doesn't list them."""
     schema = _target(tool.schema, tool.schema) or tool.schema
-    names, required = properties(tool.schema), _listed(schema.get("required"))
+    names, required = properties(tool.schema), {*map(str, _listed(schema.get("required")))}
     beyond = schema.keys() & {"anyOf", "oneOf", "allOf", "minProperties", "maxProperties"}
     if tool.strict and (beyond or any(name not in names for name in required)):
         raise Invalid(

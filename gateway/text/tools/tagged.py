@@ -1,12 +1,13 @@
-"""Calls whose arguments are each between tags: Qwen's XML form, and GLM's."""
+"""Calls whose arguments are each between tags: Qwen's XML form, GLM's and LongCat's."""
 
 import re
 
-from gateway.text.conversation import Tool
+from gateway.errors import Invalid, quote
+from gateway.text.conversation import NAME, Tool
 from gateway.text.lark import Lark
-from gateway.text.reader import NAME, Reader
+from gateway.text.reader import Reader
 from gateway.text.scanner import Malformed, Reading, Sink
-from gateway.text.tools import parameters, values
+from gateway.text.tools import envelope, parameters, values
 from gateway.text.tools.format import Format
 
 _KEY = re.compile(r"[^<>\n]*")
@@ -19,6 +20,7 @@ class Tagged(Format):
     around_key: tuple[str, str]
     around_value: tuple[str, str]
     closer: str
+    ending = "</tool_call>"  # of the opener, which may come after the closer or in its place
     padding = ""  # on each side of a value, and not a part of it
 
     def read_call(self, reader: Reader) -> Reading[None]:
@@ -42,12 +44,12 @@ class Tagged(Format):
                 parts: list[str] = []
                 yield from self._copy_value(reader, parts.append)
                 reader.write(parameter.to_json("".join(parts), guided=reader.guided))
-        closer = yield from reader.expect(self.closer, "</tool_call>")
+        closer = yield from reader.expect(self.closer, self.ending)
         reader.write("{}" if lead == "{" else "}")
         reader.end()
-        if closer != "</tool_call>":
+        if closer != self.ending:
             yield from reader.blank()
-            yield from reader.take("</tool_call>")
+            yield from reader.take(self.ending)
 
     def _copy_value(self, reader: Reader, sink: Sink) -> Reading[None]:
         """A closing tag counts only before another tag of the call: a file may well contain one."""
@@ -56,7 +58,7 @@ class Tagged(Format):
             yield from reader.take(self.padding)
         while (yield from reader.until(ends, sink)):
             text = (yield from reader.take(*ends)) + (yield from reader.blank())
-            if (yield from reader.peek(self.around_key[0], self.closer, "</tool_call>")):
+            if (yield from reader.peek(self.around_key[0], self.closer, self.ending)):
                 return
             if self.padding and text.endswith(self.padding) and (yield from reader.peek(ends[1])):
                 text = text.removesuffix(self.padding)
@@ -72,6 +74,11 @@ class Tagged(Format):
         if (listed := parameters.listed(tool)) is None:
             key = rf"{tag(before)} /[\w.-]+/ {lark.literal(after)}"
             pairs = [f"({key} {value} {lark.through(closing)})*"]
+        elif odd := [each.name for each, _ in listed if not _KEY.fullmatch(each.name)]:
+            raise Invalid(
+                f"this model's format can't spell the parameter {quote(odd[0])}; rename it",
+                param="tools",
+            )
         else:
             pairs = [
                 f"({tag(before + parameter.name + after + self.padding)} {value} "
@@ -79,7 +86,7 @@ class Tagged(Format):
                 + ("" if required else "?")
                 for parameter, required in listed
             ]
-        ends = map(tag, dict.fromkeys([self.closer, "</tool_call>"]))
+        ends = map(tag, dict.fromkeys([self.closer, self.ending]))
         return " ".join([tag(tool.name.join(self.around_name)), *pairs, *ends])
 
 
@@ -112,3 +119,22 @@ class Glm(Tagged):
     around_value = "<arg_value>", "</arg_value>"
     closer = "</tool_call>"
     inner = (*around_key, *around_value, closer)
+
+
+class Longcat(Glm):
+    name = "longcat"
+    signature = opener = "<longcat_tool_call>"
+    around_key = "<longcat_arg_key>", "</longcat_arg_key>"
+    around_value = "<longcat_arg_value>", "</longcat_arg_value>"
+    closer = ending = "</longcat_tool_call>"
+    inner = (*around_key, *around_value, closer)
+    enforceable = False  # its first models write JSON between the same tags
+
+    def read_call(self, reader: Reader) -> Reading[None]:
+        yield from reader.blank()
+        if (yield from reader.peek("{")):
+            yield from envelope.read_envelope(reader)
+            yield from reader.blank()
+            yield from reader.take(self.ending)
+        else:
+            yield from super().read_call(reader)

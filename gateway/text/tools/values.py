@@ -12,8 +12,8 @@ from collections.abc import Callable
 
 from gateway.text.scanner import Malformed, Reading, Scanner, Sink
 
-GEMMA_QUOTE = '<|"|>'
-_QUOTES = ('"', "'", GEMMA_QUOTE)
+GEMMA_QUOTE, FUNCTION_GEMMA_QUOTE = _RAW_QUOTES = '<|"|>', "<escape>"  # these know no escapes
+_QUOTES = ('"', "'", *_RAW_QUOTES)
 _MAX_DEPTH = 100
 _MAX_WORD = 400
 
@@ -22,7 +22,7 @@ _WORDS |= {"True": "true", "False": "false", "None": "null"}
 _ESCAPES = {json.dumps(character)[1:-1]: character for character in '"\\\b\f\n\r\t'}
 _ESCAPES |= {"\\/": "/", "\\'": "'", "\\": "\\"}
 _WORD = re.compile(r"[\w.+-]*")
-_BARE_KEY = re.compile(r"[^:,{}\[\]<\"\n]*")
+_BARE_KEY = re.compile(r"[^:,{}<\"\n]*")
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _Utf16 = codecs.getincrementaldecoder("utf-16-be")
@@ -109,7 +109,7 @@ def repaired(text: str, copy: Callable[[Scanner, Sink], Reading[None]] = copy_va
 
 def _copy_string(source: Scanner, sink: Sink) -> Reading[None]:
     quote = yield from source.expect(*_QUOTES)
-    ends = (quote,) if quote == GEMMA_QUOTE else (quote, "\\")
+    ends = (quote,) if quote in _RAW_QUOTES else (quote, "\\")
     while (mark := (yield from source.until(ends, sink))) == "\\":
         if (escape := (yield from source.take("\\u", *_ESCAPES))) == "\\u":
             yield from _copy_code_units(source, sink)

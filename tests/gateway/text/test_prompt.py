@@ -38,6 +38,22 @@ def test_system_messages_stay_in_place_under_any_template(tiny, objection, react
     assert render(tiny, "{% for m in messages %}" + body + "{% endfor %}") == expected
 
 
+@pytest.mark.parametrize("place", ["loop.last", "loop.first"])
+def test_a_system_prompt_that_a_template_would_move_or_lose_is_user_text(place):
+    moving = template(
+        "{% for m in messages if m.role != 'system' %}"
+        f"{{{{ messages[0].content if {place} and messages[0].role == 'system' }}}}"
+        + TURN
+        + "{% endfor %}"
+    )
+    system = Message("system", "Be brief.")
+    assert moving.render(Conversation([system])) == "[user:Be brief.]"
+    first = moving.render(Conversation([system, USER]))
+    assert moving.render(Conversation([system, USER, Message("assistant", "A"), USER])) == (
+        first + "[assistant:A][user:Go]"
+    )
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [(None, "use /v1/completions"), (RAISE, "refused.*no"), ("{{ 1 / 0 }}", "division")],

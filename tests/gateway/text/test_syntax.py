@@ -13,6 +13,7 @@ from transformers import TokenizersBackend
 from gateway.errors import Invalid
 from gateway.text import tokenizer
 from gateway.text.conversation import Conversation, Message, Tool, ToolCall
+from gateway.text.tools.catalog import FORMATS
 from protocol.grammar import grammar_tokenizer
 from tests.support.formats import TEMPLATES, parse, rendered_reply, template
 from tests.support.models import EOS, write_tokenizer
@@ -34,7 +35,7 @@ GOOD = {"days": 3, "note": 'a "<b>"\nc', "spot": [True], "unit": "C"}
 EMPTY = {"type": "object", "properties": {}, "additionalProperties": False}
 TOOLS = [Tool("get", "", SCHEMA, strict=True), Tool("get_time", "", EMPTY, strict=True)]
 ASKED = Conversation([Message("user", "Go")], tools=TOOLS)
-OWN = [name for name in TEMPLATES if name not in ("plain", "minimax_m2")]
+OWN = [name for name in TEMPLATES if name != "plain" and FORMATS[name].enforceable]
 MARKERS = r"</?(?:think|tool_call|arg_\w+)>|<\|[\w\"]+\|?>|<\w+\|>|\[/?[A-Z_]+\]"
 
 
@@ -160,6 +161,31 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_where_it_binds(tokens)
     assert tokens.accepts(loose, call("qwen_xml", {"x": [1, 1]}))
     with pytest.raises(Invalid, match=r"tool 'get'.*uniqueItems"):
         syntax("qwen_xml", tools=[Tool("get", "", unique, strict=True)]).grammar({})
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4"])
+def test_a_strict_value_that_may_be_a_string_is_still_held_to_its_other_types(tokens, name):
+    either = {"anyOf": [{"type": "string"}, {"type": "array", "items": {"type": "integer"}}]}
+    schema = {"properties": {"x": either}, "required": ["x"]}
+    strict = syntax(name, tools=[Tool("get", "", schema, strict=True)])
+    assert tokens.accepts(strict, call(name, {"x": [1]}))
+    assert not tokens.accepts(strict, call(name, {"x": [True]}))
+
+
+def test_a_key_that_gemma_would_misread_is_quoted(tokens):
+    schema = {"properties": {"dc:title": {"const": 1}}, "required": ["dc:title"]}
+    named = syntax("gemma4", tools=[Tool("get", "", schema, strict=True)], tool_name="get")
+    assert all(parse(named, t).calls == [("get", {"dc:title": 1})] for t in tokens.walks(named))
+
+
+@pytest.mark.parametrize(
+    ("name", "schema"),
+    [("two words", {}), ("f", {"properties": {"a>b": {}}}), ("f", {"required": [["a"]]})],
+)
+def test_a_tool_whose_call_could_not_be_read_is_refused(name, schema):
+    with pytest.raises(Invalid) as caught:
+        syntax("qwen_xml", tools=[Tool(name, "", schema, strict=True)]).grammar({})
+    assert caught.value.param == "tools"
 
 
 def test_a_schema_that_overflows_llguidances_stack_is_only_refused():

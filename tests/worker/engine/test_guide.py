@@ -59,14 +59,21 @@ def test_a_broken_grammar_fails_alone(worker):
 @pytest.mark.parametrize(
     ("opening", "said", "expected"),
     [
-        ([], [], [7, 7, 7, 1, 2, 7, 7, 7]),
-        ([], [7, 7, 7, 1], [2, 7, 7, 7]),
-        ([], [1, 2], [7] * 6),
-        ([5], [], [7] * 8),
-        ([5], [7, 5], [7, 7, 7, 1, 2, 7]),
+        ("", "", "aaa/>aaa"),
+        ("", "aaa/", ">aaa"),
+        ("", "/>", "aaaaaa"),
+        ("", "!!", "aaaaaa"),
+        ("<t", "", "aaaaaaaa"),
+        ("<t", "\n<t", "aaa/>"),
+        ("<t", "a<t", "aaaaa"),
     ],
 )
-def test_reasoning_is_closed_when_its_budget_is_spent(worker, opening, said, expected):
-    sampling, thinking = Sampling(logit_bias={7: 100}), Thinking(3, opening, [1, 2])
-    (reply,) = worker.generate(request([0], 8, sampling=sampling, thinking=thinking, emitted=said))
-    assert reply.tokens == expected
+def test_reasoning_and_nothing_else_is_closed_when_its_budget_is_spent(
+    worker, llama, opening, said, expected
+):
+    tokenizer = Tokenizer.from_file(str(llama / "tokenizer.json"))
+    (letter,), closing, emitted = (tokenizer.encode(text).ids for text in ("a", "/>", said))
+    thinking = Thinking(3, opening, closing, ["/>", "!!"])
+    fields = {"sampling": Sampling(logit_bias={letter: 100}), "emitted": emitted}
+    (reply,) = worker.generate(request([0], 8, thinking=thinking, **fields))
+    assert tokenizer.decode(reply.tokens) == expected

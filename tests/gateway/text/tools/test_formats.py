@@ -13,7 +13,7 @@ from tests.support.formats import TEMPLATES, Parsed, parse, rendered_reply, temp
 TYPES = {"text": "string", "zip": "string", "n": "number", "on": "boolean", "more": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
 ARGUMENTS = {
-    "text": 'a "b"\n\t\\n <c> é🌱',
+    "text": 'a "b"\n\t\\n <c> {d}, é🌱',
     "zip": "0",
     "n": -1.5,
     "on": True,
@@ -145,6 +145,10 @@ def test_a_call_garbled_after_it_was_announced_never_ends_and_its_text_is_kept(t
         ("llama3", '<|python_tag|>{"type": "function", "name": "save", "parameters": {}}', {}),
         ("mistral", '[TOOL_CALLS] [{"name": "save", "arguments": {"n": 1}, "id": "a"}]', {"n": 1}),
         ("mistral", '[TOOL_CALLS]save[ARGS]{"n": 1}', {"n": 1}),
+        ("gemma4", '<|tool_call>call:save{where[id]:<|"|>1<|"|>}', {"where[id]": "1"}),
+        ("longcat", '<longcat_tool_call>\n{"name": "save", "arguments": {"n": 1}}\n', {"n": 1}),
+        ("pythonic", "<|tool_call_start|>[save(text=' a\nb', n=[1, None])]",
+         {"text": " a\nb", "n": [1, None]}),
         ("harmony", " to=functions.save<|channel|>commentary json<|message|>{}<|call|>more", {}),
     ],
 )  # fmt: skip
