@@ -14,7 +14,7 @@ from gateway.api.reply import Reply
 from gateway.errors import Invalid, Unsupported, quote
 from gateway.generation import events
 from gateway.generation.collect import Answer
-from gateway.generation.events import Candidate, Text
+from gateway.generation.events import Text
 from gateway.text import images
 from gateway.text.conversation import Conversation, Message, Schema, Thinking, Tool, ToolCall
 
@@ -223,12 +223,4 @@ def _call(call: ToolCall) -> Json:
 
 
 def _logprobs(text: Text) -> Json:
-    content = [
-        _candidate(entry.chosen) | {"top_logprobs": [_candidate(other) for other in entry.top]}
-        for entry in text.logprobs
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _candidate(candidate: Candidate) -> Json:
-    return {"token": candidate.text, "logprob": candidate.logprob, "bytes": list(candidate.piece)}
+    return {"content": openai.scores(text.logprobs), "refusal": None}

@@ -13,6 +13,8 @@ from gateway.errors import NoSuchRoute, RequestError, WrongMethod, quote
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 408: "timeout_error"}
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+# Below the dialects, a field goes by its name in chat completions.
+_RESPONSES_PARAMS = {"messages": "input", "response_format": "text"}
 
 
 def describe(error: RequestError) -> dict[str, Any]:
@@ -21,6 +23,12 @@ def describe(error: RequestError) -> dict[str, Any]:
     return {
         "error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}
     }
+
+
+def describe_for_responses(error: RequestError) -> dict[str, Any]:
+    described = describe(error)
+    described["error"]["param"] = _RESPONSES_PARAMS.get(error.param or "", error.param)
+    return described
 
 
 def describe_for_anthropic(error: RequestError) -> dict[str, Any]:
@@ -33,7 +41,8 @@ def respond(error: RequestError, scope: Scope) -> Response:
     anthropic = scope["path"].startswith("/v1/messages") or (
         "anthropic-version" in Headers(scope=scope)
     )
-    shape = describe_for_anthropic if anthropic else describe
+    openai = describe_for_responses if scope["path"] == "/v1/responses" else describe
+    shape = describe_for_anthropic if anthropic else openai
     return JSONResponse(shape(error), error.status, _HEADERS.get(error.status))
 
 

@@ -30,6 +30,11 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: int | None = None
 
+    def sampling(self) -> "SamplingOptions":
+        """These fields alone, out of a request's body that has them among others."""
+        names = SamplingOptions.__struct_fields__
+        return SamplingOptions(**{name: getattr(self, name) for name in names})
+
 
 def resolve(
     options: SamplingOptions, generation_config: dict[str, Any], vocab_size: int

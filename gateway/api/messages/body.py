@@ -122,11 +122,10 @@ class Body(Prompt, kw_only=True):
     stream: bool | None = None
 
     def request(self) -> Request:
-        sampling = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
         return Request(
             model=self.model,
             prompts=[self.conversation()],
             max_tokens=self.max_tokens,
-            sampling=SamplingOptions(**sampling),
+            sampling=self.sampling(),
             stops=self.stop_sequences or (),
         )

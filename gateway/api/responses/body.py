@@ -88,13 +88,12 @@ class Body(SamplingOptions, kw_only=True):
             if getattr(self, name):
                 raise Unsupported(f"`{name}` can't be used: {items.SEND_HISTORY}", param=name)
         refuse(prompt=self.prompt, background=self.background)
-        sampling = {name: getattr(self, name) for name in SamplingOptions.__struct_fields__}
         scored = self.top_logprobs or "message.output_text.logprobs" in (self.include or ())
         return Request(
             model=self.model,
             prompts=[self._conversation(tools)],
             max_tokens=self.max_output_tokens,
-            sampling=SamplingOptions(**sampling),
+            sampling=self.sampling(),
             logprobs=(self.top_logprobs or 0) if scored else None,
         )
 

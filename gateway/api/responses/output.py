@@ -5,9 +5,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from gateway.api.openai import Json
+from gateway.api.openai import Json, scores
 from gateway.api.responses.tools import FreeText, Offered
-from gateway.generation.events import Candidate, TokenLogprobs
+from gateway.generation.events import TokenLogprobs
 
 Step = tuple[str, Json]  # an event's type, after "response.", and the fields that are its own
 
@@ -88,11 +88,9 @@ class Speech(_Prose):
         return {"type": "message", "role": "assistant"} | super().json(status)
 
     def push(self, text: str, logprobs: Sequence[TokenLogprobs] = ()) -> list[Step]:
-        scores = [
-            _score(entry.chosen) | {"top_logprobs": [*map(_score, entry.top)]} for entry in logprobs
-        ]
-        self._logprobs += scores
-        return [(kind, fields | {"logprobs": scores}) for kind, fields in super().push(text)]
+        scored = scores(logprobs)
+        self._logprobs += scored
+        return [(kind, fields | {"logprobs": scored}) for kind, fields in super().push(text)]
 
 
 class Call(Item):
@@ -131,7 +129,3 @@ class CustomCall(Call):
 
     def _release(self, text: str) -> list[Step]:
         return super().push(text) if text else []
-
-
-def _score(candidate: Candidate) -> Json:
-    return {"token": candidate.text, "logprob": candidate.logprob, "bytes": list(candidate.piece)}

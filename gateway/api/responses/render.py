@@ -65,7 +65,7 @@ class ResponseRenderer:
 
     def error(self, error: RequestError) -> bytes:
         """The SDKs raise at the first event's `error`. Codex reads only the second."""
-        described = errors.describe(error)
+        described = errors.describe_for_responses(error)
         fields = {key: described["error"][key] for key in ("code", "message", "param")}
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         self._response |= {"status": "failed", "error": {"code": code, "message": str(error)}}

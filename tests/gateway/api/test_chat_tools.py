@@ -194,6 +194,13 @@ def test_an_invalid_schema_fails_alone(gateway):
     assert json.loads(other.result()[1])["city"] in ("Oslo", "Lima")
 
 
+def test_responses_names_its_own_field_for_an_invalid_schema(gateway):
+    text = {"format": {"type": "json_schema", "name": "reply", "schema": {"type": "town"}}}
+    with pytest.raises(openai.BadRequestError) as caught:
+        gateway.openai.responses.create(model="plain", input="Go", text=text)
+    assert caught.value.param == "text"
+
+
 def killing(gateway, model, chunks):
     """The chunks, with the worker killed after the third."""
     pid = gateway.wait_ready(model)["pid"]
