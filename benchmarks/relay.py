@@ -21,7 +21,7 @@ _READY = frames.Ready(4096, 1024, [0], "portable", {}, 0, 0, 16, 0)
 
 async def _work(socket: zmq.asyncio.Socket, streams: int, tokens: int, rate: int) -> None:
     """One token for every stream in each step, at the offered rate."""
-    ids = []
+    ids: list[int] = []
     while len(ids) < streams:
         if isinstance(frame := frames.decode_to_worker(await socket.recv()), frames.Generate):
             ids.append(frame.id)

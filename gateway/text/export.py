@@ -35,11 +35,14 @@ class Words(msgspec.Struct):
 
 def auto_tokenizer(folder: Path, *, trust_remote_code: bool = False) -> Any:
     import_transformers_without_torch()  # a second or more, so not before workers start
-    from transformers import AutoTokenizer
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoTokenizer, PreTrainedConfig
 
-    return AutoTokenizer.from_pretrained(
-        folder, local_files_only=True, trust_remote_code=trust_remote_code
-    )
+    options = {"local_files_only": True, "trust_remote_code": trust_remote_code}
+    try:
+        return AutoTokenizer.from_pretrained(folder, **options)
+    except StrictDataclassError:  # it checks the model's config too, more strictly than mlx-lm
+        return AutoTokenizer.from_pretrained(folder, config=PreTrainedConfig(), **options)
 
 
 def export(folder: Path) -> Export:
