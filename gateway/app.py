@@ -1,31 +1,52 @@
 """Every route, and the checks in front of them."""
 
+from collections import defaultdict
+
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
-from gateway.api import chat, completions, errors, loading, messages, responses, status
+from gateway.api import (
+    chat,
+    completions,
+    dashboard,
+    embeddings,
+    errors,
+    loading,
+    messages,
+    metrics,
+    responses,
+    status,
+)
 from gateway.api.access import RequireKey, RequireOrigin
 from gateway.api.body import CloseUnread, LimitBodies
+from gateway.api.request_log import ID_HEADERS, RequestLog
 from gateway.config import Settings
 from gateway.fleet.router import Fleet
+from gateway.generation.trace import Totals
 
 
-def build_app(fleet: Fleet, settings: Settings) -> Starlette:
+def build_app(fleet: Fleet, settings: Settings) -> ASGIApp:
     routes = [
         Route("/v1/chat/completions", chat.create, methods=["POST"]),
         Route("/v1/completions", completions.create, methods=["POST"]),
         Route("/v1/responses", responses.create, methods=["POST"]),
         Route("/v1/messages", messages.create, methods=["POST"]),
         Route("/v1/messages/count_tokens", messages.count, methods=["POST"]),
+        Route("/v1/embeddings", embeddings.create, methods=["POST"]),
+        Route("/v1/rerank", embeddings.rerank, methods=["POST"]),
+        Route("/v2/rerank", embeddings.rerank, methods=["POST"]),  # Cohere's newer client
         Route("/v1/models", status.models),
         Route("/v1/models/{name:path}/load", loading.load, methods=["POST"]),
         Route("/v1/models/{name:path}/unload", loading.unload, methods=["POST"]),
         Route("/v1/models/{name:path}", status.model),
         Route("/health", status.health),
-        Route("/", status.health),  # Claude Code probes with `HEAD /`
         Route("/status", status.status),
+        Route("/metrics", metrics.metrics),
+        Route("/", dashboard.file),  # Claude Code also probes with `HEAD /`
+        Route("/dashboard/{name}", dashboard.file),
     ]
     middleware = [Middleware(CloseUnread), Middleware(RequireOrigin, settings)]
     if settings.allowed_origins:  # before the key, which a preflight doesn't carry
@@ -35,6 +56,7 @@ def build_app(fleet: Fleet, settings: Settings) -> Starlette:
                 allow_origins=settings.allowed_origins,
                 allow_methods=["*"],
                 allow_headers=["*"],
+                expose_headers=ID_HEADERS,
                 allow_private_network=True,
             )
         )
@@ -43,4 +65,5 @@ def build_app(fleet: Fleet, settings: Settings) -> Starlette:
     middleware.append(Middleware(LimitBodies))
     app = Starlette(routes=routes, middleware=middleware, exception_handlers=errors.HANDLERS)
     app.state.fleet = fleet
-    return app
+    app.state.totals = defaultdict(Totals)
+    return RequestLog(app, app.state.totals)  # outside Starlette's own 500s, to see those too

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.api import errors
+from gateway.api import dashboard, errors
 from gateway.config import Settings
 from gateway.errors import Forbidden, RequestError, Unauthorized, quote
 
@@ -33,10 +33,12 @@ class RequireKey(_Guard):
         self._digest = hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
     def objection(self, path: str, headers: Headers) -> RequestError | None:
+        if path == "/health" or path in dashboard.FILES:
+            return None
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offers = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
         digests = [hashlib.sha256(offer.encode("latin-1")).digest() for offer in offers]
-        if path == "/health" or any(hmac.compare_digest(self._digest, each) for each in digests):
+        if any(hmac.compare_digest(self._digest, each) for each in digests):
             return None
         return Unauthorized(
             "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`"

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ExceptionHandler, Scope
 
+from gateway.api.request_log import CLIENT_LEFT, trace_of
 from gateway.errors import NoSuchRoute, RequestError, WrongMethod, quote
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -38,6 +39,7 @@ def describe_for_anthropic(error: RequestError) -> dict[str, Any]:
 
 
 def respond(error: RequestError, scope: Scope) -> Response:
+    trace_of(scope).error = error.code
     anthropic = scope["path"].startswith("/v1/messages") or (
         "anthropic-version" in Headers(scope=scope)
     )
@@ -57,7 +59,7 @@ async def _failed(http: Request, error: Exception) -> Response:
 
 
 async def _left(http: Request, error: Exception) -> Response:
-    return Response(status_code=400)  # nobody reads it
+    return Response(status_code=CLIENT_LEFT)  # only the log reads it
 
 
 async def _no_route(http: Request, error: Exception) -> Response:

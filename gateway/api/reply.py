@@ -12,11 +12,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api import errors, sse
+from gateway.api.request_log import trace_of
 from gateway.errors import RequestError
 from gateway.generation.collect import Whole, collect
 from gateway.generation.events import Event
 from gateway.generation.request import Request
 from gateway.generation.stream import generate
+from gateway.generation.trace import Trace
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ T = TypeVar("T")
 
 class Renderer(Protocol):
     """One reply, in a dialect's words."""
+
+    id: str
 
     def whole(self, reply: Whole) -> object:
         """The JSON of a reply that is not streamed."""
@@ -61,14 +65,16 @@ class Reply(Response):
             await unless_client_leaves(self._answer(scope, receive, send), receive)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(generate(scope["app"].state.fleet, self._request)) as stream:
+        trace = trace_of(scope)
+        trace.id = self._renderer.id
+        async with aclosing(generate(scope["app"].state.fleet, self._request, trace)) as stream:
             if self._streamed:
-                await self._stream(stream, send)
+                await self._stream(stream, trace, send)
                 return
             body = msgspec.json.encode(self._renderer.whole(await collect(stream)))
         await Response(body, media_type="application/json")(scope, receive, send)
 
-    async def _stream(self, stream: AsyncIterator[list[Event]], send: Send) -> None:
+    async def _stream(self, stream: AsyncIterator[list[Event]], trace: Trace, send: Send) -> None:
         render = self._renderer.event
         first = b"".join(map(render, await anext(stream)))  # up to here, a failure is a status
         await send({"type": "http.response.start", "status": 200, "headers": [*sse.HEADERS]})
@@ -81,5 +87,6 @@ class Reply(Response):
         except Exception as error:  # even our own fault must not look like the end of a reply
             if not isinstance(error, RequestError):
                 log.exception("a stream failed")
-            last = self._renderer.error(errors.for_client(error))
+            failure = errors.for_client(error)
+            trace.error, last = failure.code, self._renderer.error(failure)
         await send({"type": "http.response.body", "body": last})

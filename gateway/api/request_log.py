@@ -54,8 +54,9 @@ class RequestLog:
 def _fields(trace: Trace) -> str:
     fields: dict[str, object] = {"id": trace.id}
     if trace.model:
+        fields["model"] = json.dumps(trace.model)
+    if trace.prompt_tokens:
         fields |= {
-            "model": json.dumps(trace.model),
             "prompt": trace.prompt_tokens,
             "cached": trace.cached_tokens,
             "from_disk": trace.restored_tokens,

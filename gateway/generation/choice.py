@@ -3,7 +3,7 @@
 import secrets
 from collections import deque
 
-from gateway.errors import RequestError
+from gateway.errors import Invalid, PromptTooLong, RequestError
 from gateway.fleet.model import Serving
 from gateway.generation.events import (
     CallArguments,
@@ -24,6 +24,13 @@ from gateway.text.syntax import Syntax
 from protocol.frames import Logprobs, Output
 
 
+def check(output: Output) -> None:
+    if output.invalid:
+        raise Invalid(output.error, param="messages")
+    if output.finish == "error":
+        raise RequestError(f"the model failed on this request: {output.error}")
+
+
 class Choice:
     """Knows nothing of which worker speaks, so another can take over at any token."""
 
@@ -34,8 +41,8 @@ class Choice:
         self.index = index
         self.tokens = 0
         self.reasoning_tokens = 0
-        self.cached = 0
         self.finished = False
+        self._context = serving.ready.context
         self._tokenizer = tokenizer = serving.checkpoint.tokenizer
         markers = " ".join(syntax.markers if syntax else ())
         shown = {token for name, token in tokenizer.controls.items() if name in markers}
@@ -56,12 +63,11 @@ class Choice:
         self._logprobs: deque[TokenLogprobs] = deque()
 
     def advance(self, output: Output) -> list[Event]:
-        if output.finish == "error":
-            raise RequestError(f"the model failed on this request: {output.error}")
+        check(output)
+        if output.prompt_tokens >= self._context:
+            raise PromptTooLong(output.prompt_tokens, self._context, ", with its images")
         if output.start != self.tokens:
             raise RequestError(f"the worker sent token {output.start}; expected {self.tokens}")
-        if not self.tokens:
-            self.cached = output.cached
 
         reader = self._reader
         eos_at = len(output.tokens) - 1 if output.finish == "stop" else None

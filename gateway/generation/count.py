@@ -2,15 +2,34 @@
 
 import asyncio
 
+from gateway.errors import RequestError
 from gateway.fleet.claim import Claim
 from gateway.fleet.router import Fleet
+from gateway.generation.choice import check
+from gateway.generation.images import with_images
 from gateway.generation.prepare import tokenize
+from gateway.generation.request import Request
+from gateway.generation.trace import Trace
 from gateway.text.conversation import Conversation
+from protocol.frames import Generate, Output
 
 
-async def count_tokens(fleet: Fleet, model: str | None, conversation: Conversation) -> int:
-    """What `Usage.prompt_tokens` would be. It waits for the tokenizer, but not for the weights."""
-    with Claim(fleet.find(model), 1) as claim:
+async def count_tokens(
+    fleet: Fleet, name: str | None, conversation: Conversation, trace: Trace
+) -> int:
+    """What `Usage.prompt_tokens` would be. Only one with images has to wait for the weights."""
+    model = fleet.choose(name, "generation")
+    trace.model = model.name
+    with Claim(model, 1) as claim:
+        request = await with_images(Request(name, [conversation]), fetching=fleet.image_urls)
         serving = await claim.forecast()
-    tokens, *_ = await asyncio.to_thread(tokenize, conversation, serving)
-    return len(tokens)
+        tokens, _, _, images = await asyncio.to_thread(tokenize, request.prompts[0], serving)
+        if not images:
+            return len(tokens)
+        await claim.serving()
+        answers: asyncio.Queue[Output | RequestError] = asyncio.Queue()
+        claim.submit(Generate(0, tokens, max_tokens=0, images=images), answers.put_nowait)
+        if isinstance(news := await answers.get(), RequestError):
+            raise news
+        check(news)
+        return news.prompt_tokens

@@ -11,20 +11,26 @@ from gateway.fleet.claim import Claim
 from gateway.fleet.router import Fleet
 from gateway.generation.choice import Choice
 from gateway.generation.events import Event, Started, Usage, Waiting
+from gateway.generation.images import with_images
 from gateway.generation.inbox import QUIET_SECONDS, Inbox
 from gateway.generation.prepare import Order, prepare
 from gateway.generation.request import Request
+from gateway.generation.trace import Trace
 
 _STATUS_SECONDS = 10  # of waiting for a load, before a stream gives up its chance of a status
 
 
-async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event], None]:
+async def generate(
+    fleet: Fleet, request: Request, trace: Trace
+) -> AsyncGenerator[list[Event], None]:
     """The request's events, as many at a time as are ready. Closing it cancels the work.
 
     Nothing comes until there is news or a long wait, so an early failure can still be a status.
     """
-    model = fleet.find(request.model)
+    model = fleet.choose(request.model, "generation")
+    trace.model = model.name
     with Claim(model, request.choices) as claim, closing(Inbox(claim)) as inbox:
+        request = await with_images(request, fetching=fleet.image_urls)
         started, spoke = False, time.monotonic()
         if (serving := await claim.serving(QUIET_SECONDS / 2)) is None:
             # A bad prompt need not wait for the weights, nor for another model to make room.
@@ -35,8 +41,9 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
                 yield [Waiting()] if started else [begun, Waiting()]
                 started, spoke, patience = True, time.monotonic(), QUIET_SECONDS
 
+        trace.waited = trace.elapsed
         orders = await asyncio.to_thread(prepare, request, serving)
-        prompt_tokens = _prompt_tokens(request, orders)
+        trace.prompt_tokens = _prompt_tokens(request, orders)
         choices = [
             Choice(index, request, serving, order.syntax) for index, order in enumerate(orders)
         ]
@@ -51,19 +58,23 @@ async def generate(fleet: Fleet, request: Request) -> AsyncGenerator[list[Event]
                     continue  # sent before the worker heard of its stop string
                 if isinstance(news, RequestError):
                     raise news
-                events += choices[index].advance(news)
-                if choices[index].finished:
+                choice = choices[index]
+                had = choice.tokens
+                events += choice.advance(news)
+                trace.hear(index, news, choice.tokens - had, leads=index % request.n == 0)
+                if news.prompt_tokens:  # only a worker can count images
+                    trace.prompt_tokens = news.prompt_tokens
+                if choice.finished:
                     claim.cancel(running.pop(index))
             if not running:
-                cached = sum(choice.cached for choice in choices[:: request.n])
-                completion = sum(choice.tokens for choice in choices)
+                counts = trace.prompt_tokens, trace.cached_tokens, trace.output_tokens
                 reasoning = sum(choice.reasoning_tokens for choice in choices)
-                events.append(Usage(prompt_tokens, cached, completion, reasoning))
+                events.append(Usage(*counts, reasoning))
             now = time.monotonic()
             if not events and now - spoke >= QUIET_SECONDS:
                 events.append(Waiting())
             if events:
-                yield events if started else [Started(model.name, prompt_tokens), *events]
+                yield events if started else [Started(model.name, trace.prompt_tokens), *events]
                 started, spoke = True, now
 
 

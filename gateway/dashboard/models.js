@@ -1,0 +1,78 @@
+// The models, their shares of the memory budget, and their crashes.
+
+import { call } from "./gateway.js";
+import { $, copyOf, counted, element, number, phrases, showState, size, write } from "./page.js";
+
+const HUES = 4;
+const rows = new Map(); // kept between readings, so that a button keeps the focus
+let crashesShown;
+
+export function showModels(models, memory) {
+  for (const [name, row] of rows) {
+    if (models.some((each) => each.model === name)) continue;
+    row.remove();
+    rows.delete(name);
+  }
+  const shares = [];
+  for (const model of models) {
+    const row = rows.get(model.model) ?? addRow(model.model);
+    row.className = model.reserved_bytes ? `hue-${shares.length % HUES}` : "";
+    fill(row, model);
+    if (!model.reserved_bytes) continue;
+    const share = element("span", row.className);
+    share.style.width = `${(100 * model.reserved_bytes) / memory.budget_bytes}%`;
+    shares.push(share);
+  }
+  $("#memory").replaceChildren(...shares);
+  write($("#budget"), `${size(memory.reserved_bytes)} of ${size(memory.budget_bytes)} reserved`);
+}
+
+export function showCrashes(crashes) {
+  if (crashesShown === (crashesShown = JSON.stringify(crashes))) return;
+  const during = { load: "while loading", probe: "in the probe", service: "in service" };
+  const items = crashes.toReversed().map(({ time, model, phase, cause }) => {
+    const when = new Date(time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+    const where = element("p", "note", phrases(model, during[phase], when));
+    return element("li", "", element("p", "", cause), where);
+  });
+  $("#crashes").replaceChildren(...items);
+}
+
+function addRow(name) {
+  const row = $("#models").appendChild(copyOf("#model-row"));
+  const button = $("button", row);
+  write($("h3", row), name);
+  button.onclick = async () => {
+    if (button.ariaDisabled === "true") return; // a button that is `disabled` drops the focus
+    button.ariaDisabled = "true";
+    write($("#refusal"), "");
+    const path = `v1/models/${encodeURIComponent(name)}/${button.textContent.toLowerCase()}`;
+    await call(path, { method: "POST" }).catch((error) => write($("#refusal"), error.message));
+    button.ariaDisabled = "false";
+  };
+  rows.set(name, row);
+  return row;
+}
+
+function fill(row, model) {
+  const verb = ["unloaded", "failed"].includes(model.state) ? "Load" : "Unload";
+  write($("button", row), verb);
+  $("button", row).ariaLabel = `${verb} ${model.model}`;
+  showState($(".state", row), model.state);
+  write($(".error", row), model.error ?? "");
+  write($(".facts", row), phrases(
+    model.kind !== "generation" && model.kind,
+    model.reserved_bytes && size(model.reserved_bytes),
+    model.context && `${number(model.context)} context`,
+    model.kind === "generation" && model.attention && `${model.attention} attention`,
+    model.pinned && "pinned",
+  ));
+  const full = (100 * (model.pages_used + model.pages_cached)) / model.pages_total;
+  write($(".counts", row), phrases(
+    model.running && `${model.running} running`,
+    model.waiting && `${model.waiting} waiting`,
+    full && `cache ${number(full)}% full`,
+    model.restarts && counted(model.restarts, "restart"),
+    model.resumed && `${counted(model.resumed, "stream")} resumed`,
+  ));
+}
