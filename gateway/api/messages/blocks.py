@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -93,16 +94,24 @@ def _assistant(turns: Iterable[Turn]) -> Iterator[Message]:
 
 
 def _user(turns: Iterable[Turn]) -> Iterator[Message]:
-    """Results come first, because templates expect them right after their calls."""
-    texts, answered = [], False
+    """Results come first, because templates expect them right after their calls.
+
+    A system turn that follows only results joins the last. As a user's turn it would make templates
+    drop the reasoning of every step since the question, and so miss the cache back to there.
+    """
+    texts, results, spoke = [], [], False
     for turn in turns:
         for block in _blocks(turn.content):
             if block.type == "tool_result":
-                answered = True
-                yield _result(block)
+                results.append(_result(block))
             else:
+                spoke |= turn.role == "user"
                 texts.append(_instruction(block) if turn.role == "system" else _text(block))
-    if (text := _paragraphs(texts)) or not answered:
+    text = _paragraphs(texts)
+    if results and not spoke:
+        results[-1] = replace(results[-1], content=_paragraphs([results[-1].content, text]))
+    yield from results
+    if not results or (spoke and text):
         yield Message("user", text)
 
 

@@ -23,6 +23,7 @@ SCRIPTS = {  # the first to use a marker has its special token, which a budget n
     "none": ["<think>", "No STOP here.", "</think>", "\n\n", "Sunny", ". STOP", " More."],
     "other": [*TIME, END],
     "both": [*OSLO, END, "\n", *TIME, END],
+    "split": ["<th", "ink>\n", "Hm", ".</", "think", ">\n\n", *"ABCDEFGH"],
     "garbled": [*OSLO[:3], 'lo" oops}}', END],
     "write": ["<tool_call>", '{"name": "weather", "arguments": {"city": "', *LINES, '"}}', END],
 }
@@ -165,6 +166,11 @@ def test_tool_choice_none_keeps_the_prompt_and_gets_no_call(gateway):
 def test_a_budget_closes_the_reasoning(gateway):
     reply = ask(gateway, "ponder", extra_body={"thinking_budget": 3})
     assert whole(reply) == ("0 1 2", "Done.", [], "stop")
+
+
+def test_a_budget_leaves_the_answer_alone_however_the_markers_are_split(gateway):
+    reply = ask(gateway, "split", extra_body={"thinking_budget": 6})
+    assert whole(reply) == ("Hm.", "ABCDEFGH", [], "stop")
 
 
 @pytest.mark.parametrize("model", ["plain", "babbler"])

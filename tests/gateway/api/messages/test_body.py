@@ -36,6 +36,13 @@ def test_system_turns_stay_in_place_as_user_text_without_what_changes_each_turn(
     ]
 
 
+def test_a_reminder_after_a_result_is_no_new_question():
+    result = [{"type": "tool_result", "tool_use_id": "a", "content": "42"}]
+    assert read(("user", result), ("system", "Keep a list.")).messages == [
+        Message("tool", "42\n\nKeep a list.", tool_call_id="a")
+    ]
+
+
 def test_a_history_keeps_its_reasoning_calls_and_results():
     reply = [
         {"type": "thinking", "thinking": "Hm.", "signature": "x"},
