@@ -39,6 +39,13 @@ def secret(value: object) -> str:
     return value
 
 
+def secret_file(value: object) -> str:
+    try:
+        return secret(path(str(value)).read_text(errors="surrogateescape").strip())
+    except OSError as error:
+        raise ValueError(f"can't read the API key in {value}: {error.strerror}") from error
+
+
 def switch(value: object) -> bool:
     if _word(value) not in (*_ON, *_OFF):
         raise ValueError(f"expected true or false, not {value!r}")

@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import threading
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -17,21 +18,24 @@ from gateway.app import build_app
 from gateway.config import API_KEY_VARIABLE, Settings
 from gateway.connection import Connection
 from gateway.errors import StartupError
+from gateway.fleet import hub_cache
 from gateway.fleet.budget import machine_budget
 from gateway.fleet.catalog import Catalog
 from gateway.fleet.link import Link
 from gateway.fleet.router import Fleet
+from gateway.service import logs, privacy
+from gateway.service.awake import keep_awake
 
 log = logging.getLogger(__name__)
 
 DRAIN_SECONDS = 10
 _THREAD_SECONDS = 1
+_AWAKE_SECONDS = 120  # after the last reply, so that an agent's tools can run between its turns
 _OPEN_FILES = 10_240  # macOS starts a process with 256, and allows this many
 
 
-def run(settings: Settings) -> None:
-    logging.basicConfig(format="%(asctime)s gateway: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("gateway").setLevel(logging.INFO)
+def run(settings: Settings, log_file: Path | None = None) -> None:
+    logs.set_up(log_file)
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that torch is absent
@@ -41,7 +45,8 @@ def run(settings: Settings) -> None:
     _raise_file_limit()
     # Until the server takes these signals over, there is nothing to drain.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt), _listen(settings) as listener:
+    with contextlib.suppress(KeyboardInterrupt), listen(settings) as listener:
+        settings = privacy.without_blocked(settings, hub_cache.root())
         catalog = Catalog(settings)
         asyncio.run(_serve(settings, listener, catalog, settings.memory or machine_budget()))
 
@@ -55,16 +60,25 @@ async def _serve(
         server = _Server(fleet, settings)
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
+        awake = asyncio.create_task(keep_awake(lambda: _busy(fleet)))
         try:
             await asyncio.sleep(0)  # the first workers start
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
             await server.serve([listener])
         finally:
+            awake.cancel()
             await server.close_fleet()
     # Python would wait for a thread that is stuck in a tokenizer or on a dead disk.
     deadline = threading.Timer(_THREAD_SECONDS, os._exit, [0])
     deadline.daemon = True
     deadline.start()
+
+
+def _busy(fleet: Fleet) -> bool:
+    return any(
+        model.state == "loading" or model.idle_seconds < _AWAKE_SECONDS
+        for model in fleet.models.values()
+    )
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -111,7 +125,7 @@ class _Server(uvicorn.Server):
                 self._fleet.kill()
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:

@@ -1,5 +1,7 @@
 """From what a user types as MODEL to a name and a folder of files."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import msgspec
 
 # Weights, settings and tokenizer; not the ONNX, PyTorch and GGUF copies that many repos add.
-_FILES = [
+FILES = [
     "*.json",
     "*.jinja",
     "*.py",
@@ -54,49 +56,67 @@ class ModelRef:
             name = name.partition("@")[0]
         return cls(name, source if "/" in source else f"mlx-community/{source}")
 
+    @property
+    def is_folder(self) -> bool:
+        return self.source.startswith("/")
+
     def locate(self, *, download: bool) -> Path:
         """The checkpoint's folder. What is already in the Hub cache is used without the network."""
-        if self.source.startswith("/"):
+        if self.is_folder:
             folder = Path(self.source)
             if not (folder / "config.json").is_file():
                 raise ModelNotFound(f"{folder} is not a model: expected a folder with config.json")
             return folder
+        with hub_errors(self.source), contextlib.suppress(OSError):
+            if is_complete(folder := self._snapshot(cached=True)):
+                return folder
+        if not download:
+            repo = self.source.partition("@")[0]
+            raise ModelNotFound(f"{repo} is not downloaded; get it with `gateway pull`")
+        return self.download()
 
-        from huggingface_hub import errors, snapshot_download  # slow to import
+    def download(self) -> Path:
+        with hub_errors(self.source):
+            folder = self._snapshot(cached=False)
+        if not is_complete(folder):
+            raise ModelNotFound(f"{self.source} lacks config.json or safetensors weights")
+        return folder
+
+    def _snapshot(self, *, cached: bool) -> Path:
+        from huggingface_hub import snapshot_download  # slow to import
 
         repo, _, revision = self.source.partition("@")
-
-        def snapshot(cached: bool) -> Path:
-            return Path(
-                snapshot_download(
-                    repo, revision=revision or None, allow_patterns=_FILES, local_files_only=cached
-                )
+        return Path(
+            snapshot_download(
+                repo, revision=revision or None, allow_patterns=FILES, local_files_only=cached
             )
+        )
 
-        try:
-            folder = snapshot(cached=True)
-            if is_complete(folder):
-                return folder
-        except errors.HFValidationError as error:
-            raise ModelNotFound(f"{self.source} is neither a folder nor a Hub id") from error
-        except OSError:
-            pass
-        if not download:
-            raise ModelNotFound(f"{repo} is not downloaded; serve it once without --offline")
-        try:
-            folder = snapshot(cached=False)
-        except errors.GatedRepoError as error:
-            raise ModelNotFound(
-                f"{repo} is gated; accept its terms on huggingface.co and run `hf auth login`"
-            ) from error
-        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-            raise ModelNotFound(f"{self.source} is not on the Hub; check its spelling") from error
-        except Exception as error:  # the Hub client passes on its HTTP library's own errors
-            cause = str(error).strip().partition("\n")[0]
-            raise ModelNotFound(f"can't download {repo}; check the network ({cause})") from error
-        if not is_complete(folder):
-            raise ModelNotFound(f"{repo} lacks config.json or safetensors weights")
-        return folder
+
+@contextlib.contextmanager
+def hub_errors(source: str) -> Iterator[None]:
+    """Turn whatever the Hub's client raises into one line that says what to do."""
+    from huggingface_hub import errors
+
+    repo = source.partition("@")[0]
+    try:
+        yield
+    except ModelNotFound:
+        raise
+    except errors.HFValidationError as error:
+        raise ModelNotFound(f"{source} is neither a folder nor a Hub id") from error
+    except errors.GatedRepoError as error:
+        raise ModelNotFound(
+            f"{repo} is gated; accept its terms on huggingface.co and run `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
+        raise ModelNotFound(
+            f"{source} is not on the Hub; check its spelling, or if it is private, `hf auth login`"
+        ) from error
+    except Exception as error:  # it passes on its HTTP library's own errors
+        cause = str(error).strip().partition("\n")[0]
+        suspect = "the disk" if isinstance(error, OSError) and error.errno else "the network"
+        raise ModelNotFound(f"can't download {repo}; check {suspect} ({cause})") from error
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from gateway.errors import Invalid, NoSuchModel
+from gateway.fleet.footprint import footprint
 from gateway.fleet.model import Model
 from gateway.fleet.router import Fleet
 from protocol.frames import Load
@@ -69,15 +70,17 @@ def report(fleet: Fleet, model: Model) -> dict[str, Any]:
         rung: {"cause": step.cause, "seconds_left": round(step.until - time.monotonic())}
         for rung, step in model.ladder.avoided().items()
     }
+    pid = model.process.pid if model.process else worker.hello.pid if worker else None
     return {
         "model": model.name,
         "kind": model.kind,
-        "pid": model.process.pid if model.process else worker and worker.hello.pid,
+        "pid": pid,
         "state": model.state,
         "error": model.failure,
         "revision": worker and worker.hello.revision,
         "pinned": model.pinned,
         "reserved_bytes": fleet.ledger.held.get(model, 0),
+        "footprint_bytes": pid and footprint(pid),
         "admitted": model.admitted,
         "loads": model.loads,
         "restarts": model.restarts,

@@ -1,7 +1,10 @@
 """How a command finds the running gateway, and talks to it."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import json
+import os
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,45 +14,85 @@ import click
 from click.core import ParameterSource
 
 from gateway import config_values as values
-from gateway.config import API_KEY_VARIABLE
+from gateway.cli.output import plain
+from gateway.config import API_KEY_VARIABLE, Settings
 from gateway.config_file import READERS, load_settings
 from gateway.errors import StartupError
+from gateway.service import plist
+from gateway.service.launchd import Job
+from protocol.home import home
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # a gateway that listens on all is on these
+
+
+_LOCAL = {key: READERS[key] for key in ("host", "port", "memory", "api_key")}
+_LOCAL |= {"config": values.path, "api_key_file": values.secret_file}
+
+
+class NoGateway(click.ClickException):
+    """Nothing answers, or something else does."""
 
 
 @dataclass(frozen=True)
 class Client:
     url: str  # without /v1
     api_key: str | None = field(default=None, repr=False)
+    elsewhere: bool = False  # named by --url, so perhaps not on this machine
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Client":
+        host = _WILDCARDS.get(settings.host, settings.host)
+        address = f"[{host}]" if ":" in host else host
+        return cls(f"http://{address}:{settings.port}", settings.api_key)
 
     def call(self, method: str, path: str, *, timeout: float | None = 30) -> Any:
         """The JSON of the answer. Any failure ends the command with one line."""
+        with self._request(method, path, None, timeout) as response:
+            return json.loads(response.read())
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """The chunks of a streamed reply in OpenAI's dialect."""
+        with self._request("POST", path, json.dumps(body), None) as response:
+            for line in response.iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line.startswith("data: "):
+                    chunk = json.loads(line.removeprefix("data: "))
+                    if "error" in chunk:
+                        raise _refusal(chunk)
+                    yield chunk
+        raise NoGateway(f"the gateway at {self.url} went away in mid-reply; see its log")
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: str | None, timeout: float | None
+    ) -> Iterator[Any]:
         import httpx2
 
         key = {b"x-api-key": self.api_key.encode(errors="surrogateescape")} if self.api_key else {}
         try:
-            response = httpx2.request(
-                method, self.url + path, headers=key, timeout=timeout, trust_env=False
-            )
+            with httpx2.stream(
+                method, self.url + path, content=body, headers=key, timeout=timeout, trust_env=False
+            ) as response:
+                if response.status_code == 401:
+                    raise click.ClickException(
+                        f"the gateway at {self.url} needs its API key; "
+                        f"set {API_KEY_VARIABLE} or --api-key"
+                    )
+                try:
+                    if not response.is_success:
+                        raise _refusal(json.loads(response.read()))
+                    yield response
+                except (ValueError, LookupError, TypeError) as error:
+                    raise NoGateway(
+                        f"the server at {self.url} is not a gateway (it answered "
+                        f"{response.status_code} to {path}); say where the gateway is with --url "
+                        "or --port"
+                    ) from error
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise click.ClickException(
+            raise NoGateway(
                 f"no gateway answers at {self.url} ({type(error).__name__}); start one with "
                 "`gateway serve`, or say where it is with --url or --port"
-            ) from error
-        if response.status_code == 401:
-            raise click.ClickException(
-                f"the gateway at {self.url} needs its API key; set {API_KEY_VARIABLE} or --api-key"
-            )
-        try:
-            if response.is_success:
-                return response.json()
-            message = str(response.json()["error"]["message"])
-            raise click.ClickException(message.replace("`model` is missing", "--model is missing"))
-        except (ValueError, LookupError, TypeError) as error:
-            raise click.ClickException(
-                f"the server at {self.url} is not a gateway (it answered {response.status_code} "
-                f"to {path}); say where the gateway is with --url or --port"
             ) from error
 
     def model(self, name: str | None) -> dict[str, Any]:
@@ -57,8 +100,47 @@ class Client:
         return dict(self.call("GET", model_path(name or "")))
 
 
+def _refusal(answer: Any) -> click.ClickException:
+    message = str(answer["error"]["message"])
+    if "`model` is missing" in message:
+        flags = [flag for each in click.get_current_context().command.params for flag in each.opts]
+        message = message.replace("`model`", "--model" if "--model" in flags else "MODEL")
+    return click.ClickException(plain(message))
+
+
+def local_settings(config: Path | None = None, **given: Any) -> Settings:
+    """Those of this machine's gateway: `given`, the variables, the service's flags, the file."""
+    texts: dict[str, str] = {}
+    if job := Job.installed():
+        with contextlib.suppress(StartupError):  # a broken plist must not stop its own repair
+            flags, its_home = plist.read(job.path)
+            texts = flags if its_home == home() else {}
+    texts |= {key: text for key in _LOCAL if (text := os.environ.get(f"ROOTSTOCK_{key.upper()}"))}
+    return _settings(texts, given | {"config": config})
+
+
+def service_settings(job: Job) -> Settings:
+    """Those that the service runs with, whatever this shell's variables say."""
+    flags, its_home = plist.read(job.path)
+    default = its_home / "config.toml"
+    return _settings({"config": str(default) if default.exists() else os.devnull} | flags, {})
+
+
+def _settings(texts: dict[str, str], given: dict[str, Any]) -> Settings:
+    found = {}
+    for key in texts.keys() & _LOCAL.keys():
+        try:
+            found[key] = _LOCAL[key](texts[key])
+        except ValueError as error:
+            raise StartupError(f"{key}: {error}") from error
+    if "api_key_file" in found:
+        found["api_key"] = found.pop("api_key_file")
+    found |= {key: value for key, value in given.items() if value is not None}
+    return load_settings(found.pop("config", None), **found)
+
+
 def model_path(name: str) -> str:
-    return f"/v1/models/{quote(name, safe='')}"
+    return f"/v1/models/{quote(name, safe='', errors='replace')}"
 
 
 def pass_client(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,7 +151,7 @@ def pass_client(command: Callable[..., None]) -> Callable[..., None]:
         type=_url,
         metavar="URL",
         envvar="ROOTSTOCK_URL",
-        help="The gateway's address. Default: where `gateway serve` would listen.",
+        help="The gateway's address. Default: the service's, or where `serve` would listen.",
     )
     @click.option(
         "--port", type=READERS["port"], metavar="N", envvar="ROOTSTOCK_PORT", help="Its port."
@@ -95,14 +177,8 @@ def _find(url: str | None, config: Path | None, given: dict[str, Any]) -> Client
     source = click.get_current_context().get_parameter_source
     port_wins = source("port") is ParameterSource.COMMANDLINE is not source("url")
     if url and not port_wins:
-        return Client(url, given["api_key"])  # the file's key is not for other servers
-    try:
-        settings = load_settings(config, **{k: v for k, v in given.items() if v is not None})
-    except StartupError as error:
-        raise click.ClickException(str(error)) from error
-    host = _WILDCARDS.get(settings.host, settings.host)
-    address = f"[{host}]" if ":" in host else host
-    return Client(f"http://{address}:{settings.port}", settings.api_key)
+        return Client(url, given["api_key"], elsewhere=True)  # the file's key is not for others
+    return Client.of(local_settings(config, **given))
 
 
 def _url(value: str) -> str:

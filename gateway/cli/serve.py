@@ -10,9 +10,8 @@ from click.core import ParameterSource
 from gateway import config_values as values
 from gateway.config import Settings
 from gateway.config_file import READERS, load_settings
-from gateway.errors import StartupError
 from protocol.frames import LADDER
-from protocol.models import ModelNotFound, ModelRef
+from protocol.models import ModelRef
 from protocol.sizes import format_size
 
 
@@ -70,6 +69,13 @@ def _flag(
 )
 @_flag("trust-remote-code", None, "Let the MODELs named here run their own Python.")
 @_flag("api-key", "KEY", "Require this key on every route but /health.")
+@click.option(
+    "--api-key-file",
+    type=values.secret_file,
+    metavar="FILE",
+    envvar="ROOTSTOCK_API_KEY_FILE",
+    help="Read the key from this file.",
+)
 @_flag("allow-keyless", None, "Listen beyond loopback without a key.")
 @_flag(
     "allow-origin",
@@ -85,21 +91,40 @@ def _flag(
 )
 @_flag("image-urls", None, "Fetch images that requests name by a public http or https URL.")
 @_flag("offline", None, "Never download.")
-def serve(models: tuple[ModelRef, ...], config: Path | None, **options: Any) -> None:
-    """Serve each MODEL: a Hub id, a folder, or NAME= either.
+@click.option(
+    "--log-file",
+    type=values.path,
+    metavar="FILE",
+    envvar="ROOTSTOCK_LOG_FILE",
+    help="Write the gateway's and the workers' output here, and rotate it.",
+)
+def serve(log_file: Path | None, **_: Any) -> None:
+    """Start the gateway in this terminal.
 
-    A bare name that is no folder means mlx-community/NAME. Models in the settings file and the Hub
-    cache are served too, from their first use.
+    Each MODEL is loaded at once: a Hub id, a folder, or NAME= either. A bare name that is no folder
+    means mlx-community/NAME. Models in the settings file and the Hub cache are served too, from
+    their first use.
 
     Each flag has a variable, such as ROOTSTOCK_API_KEY for --api-key. Flags beat variables, which
     beat the settings file.
     """
-    source = click.get_current_context().get_parameter_source
-    given = {key: options[key] for key in options if source(key) is not ParameterSource.DEFAULT}
-    try:
-        settings = load_settings(config, models, **given)
-        from gateway import server
+    settings = settings_of(click.get_current_context())
+    from gateway import server
 
-        server.run(settings)
-    except (StartupError, ModelNotFound) as error:
-        raise click.ClickException(str(error)) from error
+    server.run(settings, log_file)
+
+
+def chosen(context: click.Context) -> dict[str, Any]:
+    """The values that came from the command line or a variable."""
+    source = context.get_parameter_source
+    return {k: v for k, v in context.params.items() if source(k) is not ParameterSource.DEFAULT}
+
+
+def settings_of(context: click.Context) -> Settings:
+    given = chosen(context)
+    given.pop("log_file", None)
+    if "api_key_file" in given:
+        stored = given.pop("api_key_file")
+        if context.get_parameter_source("api_key") is not ParameterSource.COMMANDLINE:
+            given["api_key"] = stored
+    return load_settings(given.pop("config", None), given.pop("models", ()), **given)

@@ -14,11 +14,15 @@ log = logging.getLogger(__name__)
 _PATIENCE_SECONDS = 10
 
 
+def installed() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def available() -> int:
     if sys.platform == "darwin":
         command = ["/usr/sbin/sysctl", "-n", "kern.memorystatus_level"]
         percent = int(subprocess.check_output(command, stdin=subprocess.DEVNULL, timeout=2))
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * percent // 100
+        return installed() * percent // 100
     _, _, rest = Path("/proc/meminfo").read_text().partition("MemAvailable:")
     return int(rest.partition("kB")[0]) * 1024
 

@@ -13,13 +13,21 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.tx
 _NOT_GENERATIVE = ("Classification", "QuestionAnswering", "RewardModel")
 
 
-def repositories() -> dict[str, Path]:
-    """Each cached repository's folder, by its Hub id."""
+def root() -> Path:
     from huggingface_hub import constants  # late, as it reads HF_HUB_OFFLINE once
 
+    return Path(constants.HF_HUB_CACHE)
+
+
+def folder_of(repo: str) -> Path:
+    return root() / f"models--{repo.replace('/', '--')}"
+
+
+def repositories() -> dict[str, Path]:
+    """Each cached repository's folder, by its Hub id."""
     return {
         path.name.removeprefix("models--").replace("--", "/"): path
-        for path in sorted(Path(constants.HF_HUB_CACHE).glob("models--*"))
+        for path in sorted(root().glob("models--*"))
     }
 
 
@@ -32,12 +40,12 @@ def loadable_snapshot(repository: Path) -> Path | None:
             (repository / "snapshots").iterdir(),
             key=lambda folder: (folder.name != main, -folder.stat().st_mtime),
         )
-        return next(filter(_can_load, snapshots), None)
+        return next(filter(can_load, snapshots), None)
     except OSError:  # it is being deleted, or is another user's
         return None
 
 
-def _can_load(folder: Path) -> bool:
+def can_load(folder: Path) -> bool:
     if not is_complete(folder) or not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         return False
     config = read_json(folder / "config.json")

@@ -43,7 +43,7 @@ class Gateway:
     so does `wait_ready`. `http` is an httpx client, and `openai` the official one.
     """
 
-    def __init__(self, *arguments, home=None, port=0, api_key=None, env=None):
+    def __init__(self, *arguments, home=None, port=0, api_key=None, env=None, program=None):
         self._scratch = tempfile.TemporaryDirectory(prefix="rootstock-")
         self.home = Path(home or self._scratch.name)
         self.env = environment(self.home, **(env or {}))
@@ -51,12 +51,13 @@ class Gateway:
             self.env["ROOTSTOCK_API_KEY"] = api_key
         self._api_key = api_key
         self._log = Path(self._scratch.name) / "output.log"
-        self._arguments = ["serve", "--port", str(port), *map(str, arguments)]
+        program = program or [sys.executable, "-P", "-m", "gateway"]
+        self._command = [*program, "serve", "--port", str(port), *map(str, arguments)]
 
     def __enter__(self):
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "gateway", *self._arguments],
+                self._command,
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -1,0 +1,165 @@
+"""`gateway pull`, `ls` and `rm`: the models on this machine. They need no running gateway."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gateway.cli.client import Client, NoGateway, local_settings, model_path, pass_client
+from gateway.cli.output import json_option, note, print_json, print_table, size
+from protocol.models import ModelRef
+from protocol.sizes import format_size
+
+
+def complete_model(_: click.Context, __: click.Parameter, start: str) -> list[str]:
+    from gateway.fleet import hub_cache
+
+    named = [ref.name for ref in local_settings().listed]
+    return [name for name in (*named, *hub_cache.repositories()) if name.startswith(start)]
+
+
+@click.command()
+@click.argument("model", type=ModelRef.parse)
+def pull(model: ModelRef) -> None:
+    """Download or update a model from Hugging Face.
+
+    MODEL is org/repo, org/repo@REVISION, or the bare name of a repo in mlx-community. Pull again to
+    resume a download that was cut short. A running gateway serves the model at once.
+    """
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it would log each retry
+    from gateway.fleet import download, hub_cache
+    from gateway.fleet.budget import TooBig, machine_budget, reserve
+    from gateway.fleet.catalog import Entry
+
+    if model.is_folder:
+        raise click.ClickException(f"{model.source} is a folder; `gateway serve` takes it as it is")
+    settings, repo = local_settings(), model.source.partition("@")[0]
+    shards = download.shards(model)
+    total, present = sum(s.size for s in shards), sum(s.present for s in shards)
+    budget = settings.memory or machine_budget()
+    if total > budget:
+        note(
+            f"Warning: {repo} won't fit: its weights are {format_size(total)}, and the memory "
+            f"budget is {format_size(budget)}. Ctrl-C stops the download."
+        )
+    _check_disk(hub_cache.root(), total - present)
+    with click.progressbar(
+        length=total,
+        label=f"Pulling {repo} ({format_size(total)})",
+        width=0,
+        file=sys.stderr,
+        hidden=present >= total,
+    ) as bar:
+        bar.update(present)
+        folder = download.pull(model, shards, bar.update)
+    if not hub_cache.can_load(folder):
+        note(
+            f"Warning: the gateway won't offer {repo}, as it is not a kind of model that it knows. "
+            f"`gateway doctor {repo}` tries it."
+        )
+    elif total <= budget:
+        try:
+            reserve(Entry(repo, folder, False, settings.of_model(repo)), budget)
+        except TooBig as error:
+            note(f"Warning: {error}")
+    click.echo(f"Pulled {repo}")
+
+
+def _check_disk(cache: Path, needed: int) -> None:
+    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
+    if needed > free:
+        raise click.ClickException(
+            f"the download needs {format_size(needed)}, and {cache} has {format_size(free)} free; "
+            "make room with `gateway rm`, or move the cache with HF_HOME"
+        )
+
+
+@click.command()
+@json_option
+@pass_client
+def ls(client: Client, as_json: bool) -> None:
+    """List the models that can be served."""
+    rows = {} if client.elsewhere else _on_disk()
+    try:
+        served = client.call("GET", "/v1/models")["data"]
+    except NoGateway as error:
+        if client.elsewhere:
+            raise
+        served = []
+        note(f"Note: {error.message}")
+    for each in served:
+        row = rows.setdefault(each["id"], _row(each["id"], each["kind"]))
+        row |= {"context": each["context_length"], "state": each["state"]}
+    if as_json:
+        print_json([*rows.values()])
+    elif rows:
+        print_table(
+            ["NAME", "KIND", "SIZE", "CONTEXT", "STATE"],
+            (
+                [row["name"], row["kind"], size(row["size_bytes"]), row["context"], row["state"]]
+                for row in rows.values()
+            ),
+        )
+    else:
+        note("There are no models yet; get one with `gateway pull MODEL`.")
+
+
+def _on_disk() -> dict[str, dict[str, Any]]:
+    from gateway.fleet.catalog import Catalog
+    from gateway.fleet.weights import weight_bytes
+    from protocol.embedders import kind_of
+
+    return {
+        entry.name: _row(entry.name, kind_of(entry.folder))
+        | {"size_bytes": weight_bytes(entry.folder, None), "folder": str(entry.folder)}
+        for entry in Catalog(replace(local_settings(), offline=True)).entries()
+    }
+
+
+def _row(name: str, kind: str) -> dict[str, Any]:
+    unknown = dict.fromkeys(["size_bytes", "folder", "context", "state"])
+    return {"name": name, "kind": kind, **unknown}
+
+
+@click.command()
+@click.argument(
+    "models", metavar="MODEL...", nargs=-1, required=True, shell_complete=complete_model
+)
+@pass_client
+def rm(client: Client, models: tuple[str, ...]) -> None:
+    """Delete downloaded models.
+
+    Every revision goes from the Hugging Face cache, which other programs may share. A running
+    gateway unloads the model first. A folder of your own is never deleted.
+    """
+    from huggingface_hub import scan_cache_dir
+
+    from gateway.fleet import hub_cache
+
+    if client.elsewhere:
+        raise click.ClickException("rm deletes from this machine's cache; run it without --url")
+    cached = hub_cache.repositories()
+    sources = {ref.name: ref.source.partition("@")[0] for ref in local_settings().listed}
+    repos = []
+    for name in models:  # all are checked before any is deleted
+        meant = [sources[name]] if name in sources else [name, f"mlx-community/{name}"]
+        if not (repo := next((each for each in meant if each in cached), None)):
+            raise click.ClickException(f"{name!r} is not a downloaded model; see `gateway ls`")
+        repos.append(repo)
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    for repo in dict.fromkeys(repos):
+        if hub_cache.loadable_snapshot(cached[repo]):  # else a wildcard could take the name
+            with contextlib.suppress(click.ClickException):
+                client.call("POST", f"{model_path(repo)}/unload", timeout=None)
+        # The Hub's client knows which blobs other repositories share.
+        replace(scan_cache_dir().delete_revisions(), repos=frozenset([cached[repo]])).execute()
+        if cached[repo].exists():
+            raise click.ClickException(f"can't delete {cached[repo]}; check who owns it")
+        click.echo(f"Deleted {repo}")

@@ -1,0 +1,114 @@
+"""What `gateway doctor MODEL` checks: the load, the kernel, and a reply through a killed worker."""
+
+import asyncio
+import os
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import click
+
+from gateway.bench.client import BenchError
+from gateway.bench.launch import SERVE, launch
+from gateway.cli.client import Client, model_path
+from gateway.config import Settings
+from gateway.fleet import headroom
+from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.weights import weight_bytes
+from protocol.models import ModelNotFound, ModelRef
+from protocol.sizes import format_size
+
+Finding = tuple[str, Literal["ok", "warn", "fail"], str]
+
+_NAME = "trial"
+_LEAST_SECONDS = 0.3  # of a reply, so that the kill lands inside it
+
+
+def trial(model: str, settings: Settings, budget: int, *, on_gpu: bool) -> list[Finding]:
+    try:
+        entry = _find(model, settings)
+    except (ModelNotFound, ValueError) as error:
+        return [("model", "fail", str(error))]
+    found: list[Finding] = []
+    weights = weight_bytes(entry.folder, None)
+    if sys.platform == "darwin" and weights > headroom.installed() / 2 and not entry.settings.wired:
+        found.append(
+            ("wiring", "warn", "it is over half of RAM; if slow, set `wired = true` on it")
+        )
+    if budget > weights > headroom.available():  # this copy is outside a running gateway's budget
+        advice = "make room with `gateway unload`, or by closing programs"
+        return [*found, ("model", "fail", f"{format_size(weights)} is not free; {advice}")]
+    command = [*SERVE, f"{_NAME}={entry.folder}", f"--memory={budget}", "--offline"]
+    command += ["--trust-remote-code"] * entry.settings.trust_remote_code
+    command += [f"--kv-bits={entry.settings.kv_bits or 'off'}"]
+
+    async def run(log: Path) -> None:
+        # A new home has no verdicts, so the probe really runs.
+        async with launch(command, log) as (url, _):
+            await asyncio.to_thread(_examine, Client(url), entry, on_gpu, found)
+
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            asyncio.run(run(Path(folder) / "log"))
+        except (BenchError, click.ClickException) as error:
+            step = "resume" if any(name == "model" for name, _, _ in found) else "model"
+            found.append((step, "fail", str(error).replace(_NAME, entry.name, 1)))
+    return found
+
+
+def _find(model: str, settings: Settings) -> Entry:
+    if entry := Catalog(replace(settings, offline=True)).find(model):
+        return entry
+    ref = ModelRef.parse(model)
+    return Entry(ref.name, ref.locate(download=not settings.offline), True, settings.model_defaults)
+
+
+def _examine(client: Client, entry: Entry, on_gpu: bool, found: list[Finding]) -> None:
+    began = time.monotonic()
+    worker = client.call("POST", f"{model_path(_NAME)}/load", timeout=None)
+    facts = f"{format_size(worker['weight_bytes'])}, context {worker['context']}"
+    found.append(("model", "ok", f"{entry.name}, {facts}, up in {time.monotonic() - began:.1f} s"))
+    if worker["kind"] != "generation":
+        return
+    path = worker["attention"]
+    sound = path in ("compiled", "kernel") or (path == "portable" and not on_gpu)
+    verdict = "mlx-lm's own cache is in use" if path == "stock" else f"{path} agrees with mlx-lm"
+    reasons = [f"{rung}: {reason}" for rung, reason in worker["passed_over"].items()]
+    found.append(("kernel", "ok" if sound else "warn", "; ".join([verdict, *reasons])))
+    found.append(_resume(client, worker))
+
+
+def _resume(client: Client, worker: dict[str, Any]) -> Finding:
+    tokens = min(16, worker["context"] // 2)
+    whole, _, seconds = _reply(client, tokens)
+    while seconds < _LEAST_SECONDS and tokens * 8 < worker["context"]:
+        tokens *= 4
+        whole, _, seconds = _reply(client, tokens)
+    text, count, paused = _reply(client, tokens, kill=worker["pid"])
+    resumed = sum(each["resumed"] for each in client.call("GET", "/status")["workers"])
+    if count != tokens:
+        return "resume", "fail", f"{count} of {tokens} tokens arrived after the worker was killed"
+    if not resumed:
+        return "resume", "warn", "not shown: the reply was over before the kill"
+    detail = f"killed in mid-reply; all {tokens} tokens came, {paused - seconds:.1f} s later"
+    if text == whole:
+        return "resume", "ok", f"{detail}, the same as undisturbed"
+    return "resume", "warn", f"{detail}, but differ, as they may at a near tie in 16 bits"
+
+
+def _reply(client: Client, tokens: int, kill: int | None = None) -> tuple[str, int, float]:
+    """Its text, its count of tokens, and the seconds from its first piece to its last."""
+    body = {"model": _NAME, "prompt": "1, 2, 3,", "max_tokens": tokens, "temperature": 0}
+    body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    text, count, first = "", 0, 0.0
+    for chunk in client.stream("/v1/completions", body):
+        if not first and kill:
+            os.kill(kill, signal.SIGKILL)
+        first = first or time.monotonic()
+        text += "".join(choice["text"] for choice in chunk["choices"])
+        count = chunk["usage"]["completion_tokens"] if chunk.get("usage") else count
+    return text, count, time.monotonic() - first

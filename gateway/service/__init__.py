@@ -1,0 +1,1 @@
+"""Living on a Mac for weeks: launchd, the log, sleep, and folders that macOS guards."""

@@ -1,0 +1,63 @@
+"""macOS keeps services out of some folders (TCC), with an error or by never answering."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from gateway.config import Settings
+
+log = logging.getLogger(__name__)
+
+PATIENCE_SECONDS = 15  # a sleeping disk has to spin up
+ADVICE = "move it, or give Python Full Disk Access in System Settings and restart"
+
+_GUARDED = ("Desktop", "Documents", "Downloads", "Library/Mobile Documents", "/Volumes")
+
+
+def is_guarded(path: Path) -> bool:
+    """A terminal may be let in where a service is not, so trying from one proves nothing."""
+    real = Path(os.path.realpath(path))
+    return any(real.is_relative_to(Path.home().resolve() / each) for each in _GUARDED)
+
+
+def model_folders(settings: Settings) -> list[Path]:
+    return [Path(ref.source) for ref in (*settings.models, *settings.listed) if ref.is_folder]
+
+
+def blocked(folders: Iterable[Path]) -> dict[Path, str]:
+    """Why each folder that can't be read can't be. One that is merely absent is not among them."""
+    found = dict.fromkeys(folders, f"no answer in {PATIENCE_SECONDS} s")
+
+    def probe(folder: Path) -> None:
+        try:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                next(folder.iterdir(), None)
+                (folder / "config.json").open("rb").close()
+            found[folder] = ""
+        except OSError as error:
+            found[folder] = str(error.strerror)
+
+    threads = [threading.Thread(target=probe, args=[folder], daemon=True) for folder in found]
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return {folder: cause for folder, cause in found.items() if cause}
+
+
+def without_blocked(settings: Settings, hub: Path) -> Settings:
+    """Leave out the models that can't be read, as one would hold up all the others."""
+    causes = blocked([hub, *model_folders(settings)])
+    for folder, cause in causes.items():
+        log.warning("can't read %s (%s); %s", folder, cause, ADVICE)
+    return replace(
+        settings,
+        models=tuple(ref for ref in settings.models if Path(ref.source) not in causes),
+        listed=tuple(ref for ref in settings.listed if Path(ref.source) not in causes),
+    )

@@ -1,0 +1,115 @@
+import importlib.metadata
+import json
+import os
+import pty
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from gateway.cli.output import plain
+from tests.support.dialects import KEY
+
+
+def test_the_version_is_the_packages(call):
+    assert importlib.metadata.version("mlx-rootstock") in call("--version").stdout
+
+
+def test_tab_completes_commands_and_models(call, run, user):
+    assert "_GATEWAY_COMPLETE=zsh_complete" in call("completion", "zsh").stdout
+    (user / "hf" / "hub" / "models--org--small").mkdir(parents=True)
+    for words, offer in [("gateway unl", "unload"), ("gateway load o", "org/small")]:
+        line = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
+        assert run(_GATEWAY_COMPLETE="bash_complete", **line).stdout == f"plain,{offer}\n"
+
+
+@pytest.mark.parametrize("words", [["ps"], ["load", "a"], ["unload", "a"], ["chat", "a", "Hi"]])
+def test_no_gateway_is_one_line(call, words):
+    result = call(*words)
+    [line] = result.output.splitlines()
+    assert (result.exit_code, "start one with `gateway serve`" in line) == (1, True)
+
+
+def test_the_gateways_refusals_are_passed_on(call, gateway):
+    assert "the models served are: tiny" in call("unload", "what", "--url", gateway.url).stderr
+    assert "MODEL is missing" in call("chat", "--url", gateway.url).stderr
+
+
+def test_a_piped_chat_prints_only_the_answer(call, agent_gateway):
+    result = call("chat", "--url", agent_gateway.url, "--api-key", KEY, input="think\n")
+    assert result.stdout == "Four.\n"
+    assert "Let me see." in result.stderr
+    assert "first in" in result.stderr
+
+
+def test_a_chat_at_a_terminal_remembers_dims_reasoning_and_outlives_errors(user, agent_gateway):
+    ours, theirs = pty.openpty()
+    command = [
+        sys.executable,
+        "-m",
+        "gateway",
+        "chat",
+        "--url",
+        agent_gateway.url,
+        "--api-key",
+        KEY,
+    ]
+
+    def say(line):
+        os.write(ours, line.encode())
+        screen = b""
+        while not screen.endswith(b">>> "):
+            screen += os.read(ours, 4096)
+        return screen.decode()
+
+    def prompt_tokens(screen):
+        return int(screen.rpartition("prompt ")[2].split()[0])
+
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs) as chat:
+        try:
+            os.close(theirs)
+            say("")
+            first = say("think\n")
+            assert "\x1b[2mLet me see." in first.replace("\x1b[2m\r\n", "\x1b[2m")
+            assert prompt_tokens(say("think\n")) > prompt_tokens(first) + len("Four.")
+            say("/clear\n")
+            assert prompt_tokens(say("think\n")) == prompt_tokens(first)
+            assert "too long" in say('"""' + f"{'a' * 900}\n" * 5 + '"""\n')
+            assert "Hello" in say("Hi\n")
+            os.write(ours, b"\x04")
+            assert chat.wait(30) == 0
+        finally:
+            chat.kill()
+            os.close(ours)
+
+
+def test_a_models_text_cannot_command_the_terminal():
+    assert plain("a\x1b[2J\x9b\r\x07\tb\n") == "a[2J\tb\n"
+
+
+def report(done):
+    return {row["check"]: row for row in json.loads(done.stdout)}
+
+
+def test_doctor_probes_a_model_and_sees_a_reply_resume(run, tiny, gateway):
+    done = run("doctor", tiny, "--json", ROOTSTOCK_PORT=str(gateway.port), ROOTSTOCK_MEMORY="1GB")
+    rows = report(done)
+    assert done.returncode == 0, rows
+    assert "agrees with mlx-lm" in rows["kernel"]["detail"]
+    assert "the same as undisturbed" in rows["resume"]["detail"]
+    assert "a gateway answers" in rows["port"]["detail"]
+    assert rows["home"]["detail"].startswith("~/.rootstock")
+
+
+def test_doctor_reports_every_fault_and_fails(run, user):
+    (user / ".rootstock").touch()
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        variables = {"ROOTSTOCK_PORT": str(taken.getsockname()[1]), "ROOTSTOCK_API_KEY": KEY}
+        done = run("doctor", "/nowhere", "--json", ROOTSTOCK_MEMORY="900TB", **variables)
+    rows = report(done)
+    assert done.returncode == 1
+    assert {name for name in rows if rows[name]["verdict"] == "fail"} == {"home", "port", "model"}
+    assert rows["budget"]["verdict"] == "warn"
+    assert KEY not in done.stdout

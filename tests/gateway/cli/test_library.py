@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from tests.support.gateway import Gateway
+from tests.support.hub import serve_hub
+
+
+@pytest.fixture
+def hub(puppet, user, monkeypatch):
+    with serve_hub(puppet) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("ROOTSTOCK_MEMORY", "1GB")
+        yield hub
+
+
+def test_a_cut_pull_resumes_is_served_without_a_restart_and_can_be_removed(hub, run, call, user):
+    size = (hub.folder / "model.safetensors").stat().st_size
+    with Gateway("--memory", "1GB") as gateway:
+        port = ["--port", gateway.port]
+        hub.cuts_at = size // 10
+        assert "check the network" in run("pull", "small").stderr
+        assert gateway.http.get("/v1/models").json()["data"] == []
+        hub.cuts_at = None
+        assert run("pull", "small").stdout == "Pulled mlx-community/small\n"
+        assert hub.sent == size
+
+        assert "Loaded mlx-community/small" in call("load", "small", *port).stdout
+        [row] = json.loads(run("ls", "--json", *port).stdout)
+        assert (row["size_bytes"], row["state"], row["context"]) == (size, "ready", 600)
+        [worker] = json.loads(call("ps", "--json", *port).stdout)
+        assert worker["footprint_bytes"] > 10e6
+        assert call("ps", *port).stdout.splitlines()[1].split()[:3] == [
+            "mlx-community/small",
+            "ready",
+            str(worker["pid"]),
+        ]
+        assert "mlx-community/small   generation" in run("ls").stdout  # with no gateway
+
+        assert "not a downloaded model" in run("rm", "small", "../..", *port).stderr
+        assert run("rm", "small", *port).stdout == "Deleted mlx-community/small\n"
+        assert gateway.status()["workers"] == []
+        assert [*(user / "hf" / "hub").glob("models--*")] == []
+
+
+@pytest.mark.parametrize(
+    ("memory", "warning"), [("10KB", "won't fit"), ("2MB", "budget is 2.0 MB")]
+)
+def test_a_pull_warns_of_a_model_that_will_not_fit(hub, run, memory, warning):
+    done = run("pull", "org/small", ROOTSTOCK_MEMORY=memory)
+    assert (done.returncode, warning in done.stderr) == (0, True)
+
+
+def test_damaged_weights_are_not_kept(hub, run, user):
+    hub.garbles = True
+    assert "damaged" in run("pull", "org/small").stderr
+    assert [*user.glob("hf/hub/*/blobs/*")] == []
+
+
+@pytest.mark.parametrize(
+    ("model", "advice"),
+    [
+        ("org/gated", "hf auth login"),
+        ("org/absent", "spelling"),
+        ("a b", "Hub id"),
+        (".", "folder"),
+    ],
+)
+def test_a_pull_that_cannot_work_says_what_to_do(hub, run, model, advice):
+    done = run("pull", model)
+    assert (done.returncode, advice in done.stderr.splitlines()[-1]) == (1, True)
+
+
+def test_no_network_is_one_line(run):
+    [line] = run("pull", "org/small").stderr.splitlines()
+    assert "check the network" in line
