@@ -55,5 +55,4 @@ def test_it_names_the_colour_in_every_dialect_with_mlx_vlms_logprobs(smol, colou
     for row, each in zip(expected, said, strict=True):
         found = [other.logprob for other in each.top_logprobs]
         theirs = [row[tokenizer.encode(other.token)[0]] for other in each.top_logprobs]
-        print(repr(each.token), found, theirs)
-        assert found == pytest.approx(theirs, abs=0.3)  # bfloat16 logits come in steps of 0.125
+        assert found == pytest.approx(theirs, abs=0.13)  # one step of a bfloat16 logit

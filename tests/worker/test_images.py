@@ -14,6 +14,10 @@ from gateway.text.conversation import Conversation, Message
 from protocol.frames import Generate, Image, Sampling
 from tests.support.vision import FAMILIES, Reference, file_of, noise, write_vision_model
 from tests.support.worker import Worker
+from worker.engine.lookup import Lookup
+from worker.engine.sequence import Sequence
+from worker.engine.speculation import Speculation
+from worker.model.vision.tile import FIRST_ID
 
 ONE = ["Look at this picture, please:", noise(1), "What is in it?"]
 OTHER = [ONE[0], noise(2), ONE[2]]
@@ -102,14 +106,17 @@ def test_a_new_worker_finds_an_images_pages_on_the_disk(rig_of, tmp_path):
         assert (worker.loads[-1].encoded, reply.restored > 0) == (0, True)
         rig.check(TWO, reply)
 
-        # The reply repeats the text before an image, so lookup would guess the image next.
-        request = rig.request(2, ONE)
-        echo = request.prompt[: request.images[0].at]
-        stuck = Sampling(repetition_penalty=1.1, logit_bias={echo[-1]: 100})
-        repeating = replace(request, prompt=[echo[-1]] * 20 + request.prompt[len(echo) :])
-        repeating.images = [replace(request.images[0], at=20)]
-        (reply,) = worker.generate(replace(repeating, max_tokens=60, sampling=stuck))
-        assert reply.tokens == [echo[-1]] * 60
+        (penalised,) = worker.generate(
+            replace(rig.request(2, TWO), sampling=replace(PLAIN, repetition_penalty=1.5))
+        )
+        rig.check(TWO, penalised)
+
+
+def test_lookup_never_guesses_an_images_tokens():
+    speculation = Speculation(Lookup)
+    speculation.record(0.01, rows=1, guessed=0, accepted=0, redone=0)
+    sequence = Sequence(Generate(1, [1, 2, 3, 4, FIRST_ID + 7, 5, 1, 2, 3], 50), 0)
+    assert speculation.propose([sequence]) == {sequence: [4]}
 
 
 def test_a_pool_too_small_for_a_whole_image_refuses_it(rig_of):
@@ -123,9 +130,9 @@ def test_a_pool_too_small_for_a_whole_image_refuses_it(rig_of):
 
 def test_without_the_extra_text_is_served_and_an_image_names_it(tmp_path):
     rig = Rig(write_vision_model(tmp_path / "model", "idefics3", mx.bfloat16))
-    for name in ("mlx_vlm", "PIL"):
-        with (tmp_path / "sitecustomize.py").open("a") as file:
-            file.write(f"import sys; sys.modules[{name!r}] = None\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys\nsys.modules.update(mlx_vlm=None, PIL=None)"
+    )
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     with Worker(rig.folder, env={"PYTHONPATH": path}) as worker:
         picture, text = worker.generate(rig.request(1, ONE), rig.request(2, TEXT))
