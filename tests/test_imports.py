@@ -14,7 +14,10 @@ MLX = ("mlx", "mlx_lm", "mlx_vlm")
 
 # Lowest first. None of these parts may import a later one.
 LAYERS = {
-    "gateway": ["errors", "config", "text", "fleet", "generation", "api", "app", "server", "cli"],
+    "gateway": [
+        *("errors", "config", "service", "text", "fleet"),
+        *("generation", "api", "app", "server", "cli"),
+    ],
     "worker": ["options", "cache", "model", "engine", "loop", "cli"],
 }
 

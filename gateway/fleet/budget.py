@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from gateway.errors import Unavailable
 from gateway.fleet.catalog import Entry
 from gateway.fleet.estimate import CacheCost, cache_cost
+from gateway.fleet.headroom import installed
 from gateway.fleet.weights import float_size, weight_bytes
 from protocol.embedders import BATCH_TOKENS, input_limit, kind_of, token_bytes
 from protocol.models import read_json, stated_context
@@ -57,7 +57,7 @@ def machine_budget() -> int:
         return int(answer.stdout)
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         log.warning("the device gave no memory limit, so taking two thirds of RAM: %s", error)
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 2 // 3
+        return installed() * 2 // 3
 
 
 def reserve(entry: Entry, budget: int, sharing: Iterable[Entry] = ()) -> Reservation:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import httpx2
 import huggingface_hub as hub
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     filter_repo_objects,
@@ -44,7 +45,7 @@ def shards(ref: ModelRef) -> list[Shard]:
         # First, as it fails at once without a network, where a listing is retried for long.
         commit = hub.model_info(repo, revision=revision or None, timeout=_ANSWER_SECONDS).sha
         tree = [*hub.list_repo_tree(repo, revision=commit, recursive=True)]
-    files = {file.path: file for file in tree if isinstance(file, hub.RepoFile)}
+    files = {file.path: file for file in tree if isinstance(file, RepoFile)}
     wanted = filter_repo_objects(files, allow_patterns=FILES)
     weights = [files[path] for path in wanted if path.endswith(".safetensors")]
     if not weights:

@@ -24,13 +24,9 @@ def set_up(path: Path | None) -> None:
     if path is None:
         return
     try:
-        descriptor = create_log(path)
+        _redirect(path)
     except OSError as error:
         raise StartupError(f"can't write {path} ({error.strerror}); change --log-file") from error
-    # Workers inherit these, so even the last words of one that aborts arrive, with no relay.
-    os.dup2(descriptor, 1)
-    os.dup2(descriptor, 2)
-    os.close(descriptor)
     failing = _keep_small(path, handler, failing=False)  # now, in case each start is a short one
 
     def watch(failing: bool) -> None:
@@ -47,9 +43,19 @@ def create_log(path: Path) -> int:
     return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
+def _redirect(path: Path) -> None:
+    """Workers inherit these, so even the last words of one that aborts arrive, with no relay."""
+    descriptor = create_log(path)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
 def _keep_small(path: Path, handler: logging.Handler, *, failing: bool) -> bool:
     """True if it couldn't, which is logged once."""
     try:
+        if not path.exists():  # its owner deleted it
+            _redirect(path)
         if os.fstat(2).st_size > MAX_BYTES:
             _rotate(path, handler)
     except OSError as error:

@@ -24,7 +24,10 @@ def test_the_log_rotates_and_a_running_worker_goes_on_in_the_new_one(tiny, tmp_p
         wait_for(lambda: any(each.stat().st_size > MAX_BYTES for each in tmp_path.glob("*.log.1")))
         os.kill(pid, signal.SIGUSR1)
         wait_for(lambda: "most recent call first" in gateway.log)
-    assert path.stat().st_size < 100_000
+        assert path.stat().st_size < 100_000
+        path.unlink()
+        wait_for(path.exists)
+    assert "unloading tiny" in path.read_text()
     assert "tiny is ready" in newest.read_text()
     assert (tmp_path / f"gateway.log.{KEPT}").read_text() == f"age {KEPT - 1}"
     assert [each.stat().st_mode & 0o777 for each in (path, newest)] == [0o600, 0o600]
