@@ -33,7 +33,4 @@ if __name__ == "__main__":
     server.APIHandler.do_GET = _get  # type: ignore[method-assign]
     # With Python's backlog of 5, a burst of connections can lose a second to TCP's retry.
     ThreadingHTTPServer.request_queue_size = 256
-    # At MLX's default of 95%, its padded caches ran an 80 GB card out of memory on ragged prompts.
-    if total := mx.device_info().get("total_memory"):
-        mx.set_memory_limit(int(total) * 3 // 4)
     server.main()

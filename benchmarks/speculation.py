@@ -6,6 +6,7 @@ import itertools
 import statistics
 import tempfile
 import time
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import click
@@ -17,7 +18,7 @@ from protocol.models import ModelRef
 from worker.engine.lookup import Lookup
 
 _TOKENS = 256
-_RUNS = 5
+_RUNS = 9
 
 
 @click.group(help=__doc__)
@@ -29,36 +30,37 @@ def main() -> None:
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def speed(folder: Path) -> None:
     """Time one stream over HTTP, on FOLDER from `benchmarks.checkpoint --puppet`."""
-    off, on = (asyncio.run(_rates(folder, mode)) for mode in ("off", "lookup"))
-    for case, without in off.items():
-        click.echo(
-            f"{case}: {without:.0f} tokens/s off, {on[case]:.0f} on, {on[case] / without:.2f}x"
-        )
+    asyncio.run(_compare(folder))
 
 
-async def _rates(folder: Path, mode: str) -> dict[str, float]:
+async def _compare(folder: Path) -> None:
+    """Two gateways take turns, so that a machine whose speed drifts favours neither."""
     reply = list(range(600, 600 + _TOKENS))  # what the puppet says after token 599
     edited = [token if token % 50 else 300 for token in reply]
     prompts = {"copies, but for every 50th token": edited, "matches nothing": reply[::-1]}
-    rates = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        command = [*SERVE, str(folder), "--speculate", mode]
-        async with (
-            launch(command, Path(scratch, "log")) as (url, _),
-            httpx2.AsyncClient(base_url=url, timeout=300, trust_env=False) as client,
-        ):
-            for (case, prompt), runs in zip(prompts.items(), itertools.count(0, 10), strict=False):
-                seconds = []
-                for run in range(runs, runs + 1 + _RUNS):
-                    # Its own first token, so that no run finds its prompt cached.
-                    body = {"prompt": [301 + run, *prompt, 599], "max_tokens": _TOKENS}
-                    began = time.perf_counter()
-                    answer = await client.post("/v1/completions", json=body | {"temperature": 0})
-                    seconds.append(time.perf_counter() - began)
-                    if answer.raise_for_status().json()["usage"]["completion_tokens"] != _TOKENS:
-                        raise click.ClickException(f"{folder} is not a puppet")
-                rates[case] = _TOKENS / statistics.median(seconds[1:])
-    return rates
+    firsts = itertools.count(301)  # so that no run finds its prompt cached
+    async with AsyncExitStack() as stack:
+        logs = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        client = await stack.enter_async_context(httpx2.AsyncClient(timeout=300, trust_env=False))
+        seconds: dict[str, list[float]] = {}
+        for mode in ("off", "lookup"):
+            command = [*SERVE, str(folder), "--speculate", mode]
+            url, _ = await stack.enter_async_context(launch(command, logs / mode))
+            seconds[url] = []
+        for case, prompt in prompts.items():
+            for _, url in itertools.product(range(1 + _RUNS), seconds):
+                seconds[url].append(await _time(client, url, [next(firsts), *prompt, 599]))
+            off, on = (_TOKENS / statistics.median(each[-_RUNS:]) for each in seconds.values())
+            click.echo(f"{case}: {off:.0f} tokens/s off, {on:.0f} on, {on / off:.2f}x")
+
+
+async def _time(client: httpx2.AsyncClient, url: str, prompt: list[int]) -> float:
+    body = {"prompt": prompt, "max_tokens": _TOKENS, "temperature": 0}
+    began = time.perf_counter()
+    answer = await client.post(f"{url}/v1/completions", json=body)
+    if answer.raise_for_status().json()["usage"]["completion_tokens"] != _TOKENS:
+        raise click.ClickException("the reply ended early; is the model a puppet?")
+    return time.perf_counter() - began
 
 
 @main.command()

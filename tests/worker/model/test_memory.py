@@ -9,7 +9,7 @@ MB = 1 << 20
 
 def test_pages_behind_the_window_are_freed(tmp_path):
     build.write(tmp_path, "recurrent_gemma", num_hidden_layers=2)  # its attention all slides
-    with Worker(tmp_path, "--kv-memory", "16KB") as worker:  # 128 tokens' worth, which is the pool's cap
+    with Worker(tmp_path, "--kv-memory", "16KB") as worker:  # a cap of 128 tokens
         worker.generate(request([1], 1))
         idle = worker.loads[-1].memory_bytes
         asked = request(prompt(300), 200)
