@@ -17,6 +17,7 @@ class Target:
     api_key: str | None = field(repr=False)
     model: str
     context: int
+    vision: bool = False
 
     @property
     def key(self) -> str:
@@ -70,7 +71,7 @@ def _codex(target: Target) -> Setup:
         "model_auto_compact_token_limit": target.context - target.reply_tokens,
         "show_raw_agent_reasoning": True,  # there are no summaries to show in its place
         "web_search": "disabled",
-        "features.view_image": False,
+        "features.view_image": target.vision,
     }
     # As JSON, these values are TOML too.
     pairs = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
@@ -80,6 +81,8 @@ def _codex(target: Target) -> Setup:
 def _opencode(target: Target) -> Setup:
     model = {
         "tool_call": True,
+        "attachment": target.vision,
+        "modalities": {"input": ["text", *["image"] * target.vision], "output": ["text"]},
         "reasoning": True,
         "interleaved": {"field": "reasoning_content"},
         "limit": {"context": target.context, "output": target.reply_tokens},

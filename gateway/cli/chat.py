@@ -35,7 +35,7 @@ def chat(
 
     With a PROMPT, or with text piped in, answer once and exit. Only the answer goes to stdout.
     """
-    listing = client.model(model)
+    listing = client.chat_model(model)
     body = {key: value for key, value in options.items() if value is not None}
     body |= {"model": listing["id"], "stream": True, "stream_options": {"include_usage": True}}
     opening = [{"role": "system", "content": system}] if system else []

@@ -21,11 +21,13 @@ from gateway.errors import StartupError
 from gateway.service import plist
 from gateway.service.launchd import Job
 from protocol.home import home
+from protocol.models import ModelRef
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}  # a gateway that listens on all is on these
 
-
-_LOCAL = {key: READERS[key] for key in ("host", "port", "memory", "api_key")}
+_FLAGS = ("host", "port", "api_key", "memory", "offline", "load_timeout", "hang_timeout")
+_MODEL_FLAGS = ("attention", "kv_bits", "kv_memory", "max_context", "speculate")
+_LOCAL = {key: READERS[key] for key in (*_FLAGS, *_MODEL_FLAGS)}
 _LOCAL |= {"config": values.path, "api_key_file": values.secret_file}
 
 
@@ -95,9 +97,16 @@ class Client:
                 "`gateway serve`, or say where it is with --url or --port"
             ) from error
 
-    def model(self, name: str | None) -> dict[str, Any]:
+    def chat_model(self, name: str | None) -> dict[str, Any]:
         """The listing of that model, or of the one that a request without a name would get."""
-        return dict(self.call("GET", model_path(name or "")))
+        listing = dict(self.call("GET", model_path(name or "")))
+        if (kind := listing.get("kind", "generation")) != "generation":
+            raise click.ClickException(
+                plain(
+                    f"{listing['id']} is for {kind}, and can't chat; `gateway ls` shows which can"
+                )
+            )
+        return listing
 
 
 def _refusal(answer: Any) -> click.ClickException:
@@ -111,19 +120,21 @@ def _refusal(answer: Any) -> click.ClickException:
 def local_settings(config: Path | None = None, **given: Any) -> Settings:
     """Those of this machine's gateway: `given`, the variables, the service's flags, the file."""
     texts: dict[str, str] = {}
+    models: tuple[ModelRef, ...] = ()
     if job := Job.installed():
         with contextlib.suppress(StartupError):  # a broken plist must not stop its own repair
-            flags, its_home = plist.read(job.path)
-            texts = flags if its_home == home() else {}
+            if (service := plist.read(job.path)).home == home():
+                texts, models = service.flags, service.models
     texts |= {key: text for key in _LOCAL if (text := os.environ.get(f"ROOTSTOCK_{key.upper()}"))}
-    return _settings(texts, given | {"config": config})
+    return _settings(texts, given | {"config": config, "models": models})
 
 
 def service_settings(job: Job) -> Settings:
     """Those that the service runs with, whatever this shell's variables say."""
-    flags, its_home = plist.read(job.path)
-    default = its_home / "config.toml"
-    return _settings({"config": str(default) if default.exists() else os.devnull} | flags, {})
+    service = plist.read(job.path)
+    default = service.home / "config.toml"
+    config = {"config": str(default) if default.exists() else os.devnull}
+    return _settings(config | service.flags, {})
 
 
 def _settings(texts: dict[str, str], given: dict[str, Any]) -> Settings:

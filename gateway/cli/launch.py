@@ -28,7 +28,7 @@ def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | 
         raise click.ClickException(
             f"{agent} is not on the PATH; install it with `npm install -g {AGENTS[agent].package}`"
         )
-    listing = client.model(model)
+    listing = client.chat_model(model)
     name, context = listing["id"], listing.get("context_length")
     if not context or listing.get("state") == "failed":  # an agent would retry for minutes
         context = client.call("POST", f"{model_path(name)}/load", timeout=None)["context"]
@@ -38,7 +38,8 @@ def launch(client: Client, agent: str, arguments: tuple[str, ...], model: str | 
             f"fill it. Choose a model, or a --kv-memory, that allows {_SMALL_CONTEXT} or more.",
             err=True,
         )
-    setup = AGENTS[agent].setup(Target(client.url, client.api_key, name, context))
+    target = Target(client.url, client.api_key, name, context, bool(listing.get("vision")))
+    setup = AGENTS[agent].setup(target)
     variables = os.environ | setup.variables | _past_proxies(client.url)
     # Python ignores this signal, and a program would inherit that. A handler is not inherited.
     signal.signal(signal.SIGPIPE, lambda *_: None)

@@ -7,21 +7,34 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gateway.cli.client import Client, NoGateway, local_settings, model_path, pass_client
 from gateway.cli.output import json_option, note, print_json, print_table, size
+from gateway.config import Settings
+from gateway.errors import StartupError
 from protocol.models import ModelRef
 from protocol.sizes import format_size
+
+if TYPE_CHECKING:
+    from gateway.fleet.catalog import Catalog
 
 
 def complete_model(_: click.Context, __: click.Parameter, start: str) -> list[str]:
     from gateway.fleet import hub_cache
 
-    named = [ref.name for ref in local_settings().listed]
-    return [name for name in (*named, *hub_cache.repositories()) if name.startswith(start)]
+    names = [*hub_cache.repositories()]
+    with contextlib.suppress(StartupError):  # the command will say so; Tab can't
+        names += _named()
+    return [name for name in dict.fromkeys(names) if name.startswith(start)]
+
+
+def _named() -> dict[str, str]:
+    """The source of each model that the service or the settings file names."""
+    settings = local_settings()
+    return {ref.name: ref.source.partition("@")[0] for ref in (*settings.models, *settings.listed)}
 
 
 @click.command()
@@ -112,15 +125,22 @@ def ls(client: Client, as_json: bool) -> None:
 
 
 def _on_disk() -> dict[str, dict[str, Any]]:
-    from gateway.fleet.catalog import Catalog
     from gateway.fleet.weights import weight_bytes
     from protocol.embedders import kind_of
 
     return {
         entry.name: _row(entry.name, kind_of(entry.folder))
         | {"size_bytes": weight_bytes(entry.folder, None), "folder": str(entry.folder)}
-        for entry in Catalog(replace(local_settings(), offline=True)).entries()
+        for entry in local_catalog(local_settings()).entries()
     }
+
+
+def local_catalog(settings: Settings) -> "Catalog":
+    """What is on the disk now. A model of the service's that is missing hides no other."""
+    from gateway.fleet.catalog import Catalog
+
+    listed = (*settings.models, *settings.listed)
+    return Catalog(replace(settings, models=(), listed=listed, offline=True))
 
 
 def _row(name: str, kind: str) -> dict[str, Any]:
@@ -145,8 +165,7 @@ def rm(client: Client, models: tuple[str, ...]) -> None:
 
     if client.elsewhere:
         raise click.ClickException("rm deletes from this machine's cache; run it without --url")
-    cached = hub_cache.repositories()
-    sources = {ref.name: ref.source.partition("@")[0] for ref in local_settings().listed}
+    cached, sources = hub_cache.repositories(), _named()
     repos = []
     for name in models:  # all are checked before any is deleted
         meant = [sources[name]] if name in sources else [name, f"mlx-community/{name}"]

@@ -68,7 +68,7 @@ def _flag(
     f"Give up on a load that takes this long. Default: {Settings.load_timeout:g}.",
 )
 @_flag("trust-remote-code", None, "Let the MODELs named here run their own Python.")
-@_flag("api-key", "KEY", "Require this key on every route but /health.")
+@_flag("api-key", "KEY", "Require this key on every route but /health and the dashboard's page.")
 @click.option(
     "--api-key-file",
     type=values.secret_file,

@@ -155,7 +155,7 @@ def _holds(job: Job, port: int) -> bool:
 
 
 def _log_of(job: Job) -> Path:
-    return Path(plist.read(job.path)[0].get("log_file", plist.log_file()))
+    return Path(plist.read(job.path).flags.get("log_file", plist.log_file()))
 
 
 def _keep_key(key: str) -> None:

@@ -1,12 +1,13 @@
 """What `gateway doctor MODEL` checks: the load, the kernel, and a reply through a killed worker."""
 
 import asyncio
+import json
 import os
 import signal
 import sys
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,9 +16,10 @@ import click
 from gateway.bench.client import BenchError
 from gateway.bench.launch import SERVE, launch
 from gateway.cli.client import Client, model_path
+from gateway.cli.library import local_catalog
 from gateway.config import Settings
 from gateway.fleet import headroom
-from gateway.fleet.catalog import Catalog, Entry
+from gateway.fleet.catalog import Entry
 from gateway.fleet.weights import weight_bytes
 from protocol.models import ModelNotFound, ModelRef
 from protocol.sizes import format_size
@@ -34,7 +36,7 @@ def trial(model: str, settings: Settings, budget: int, *, on_gpu: bool) -> list[
     except (ModelNotFound, ValueError) as error:
         return [("model", "fail", str(error))]
     found: list[Finding] = []
-    weights = weight_bytes(entry.folder, None)
+    weights = weight_bytes(entry.folder, entry.settings.adapter)
     if sys.platform == "darwin" and weights > headroom.installed() / 2 and not entry.settings.wired:
         found.append(
             ("wiring", "warn", "it is over half of RAM; if slow, set `wired = true` on it")
@@ -42,18 +44,19 @@ def trial(model: str, settings: Settings, budget: int, *, on_gpu: bool) -> list[
     if budget > weights > headroom.available():  # this copy is outside a running gateway's budget
         advice = "make room with `gateway unload`, or by closing programs"
         return [*found, ("model", "fail", f"{format_size(weights)} is not free; {advice}")]
-    command = [*SERVE, f"{_NAME}={entry.folder}", f"--memory={budget}", "--offline"]
-    command += ["--trust-remote-code"] * entry.settings.trust_remote_code
-    command += [f"--kv-bits={entry.settings.kv_bits or 'off'}"]
 
-    async def run(log: Path) -> None:
+    async def run(scratch: Path) -> None:
+        (config := scratch / "config.toml").write_text(_config(entry), encoding="utf-8")
+        command = [*SERVE, f"{_NAME}={entry.folder}", f"--config={config}", "--offline"]
+        command += [f"--memory={budget}", f"--load-timeout={settings.load_timeout:f}"]
+        command += [f"--hang-timeout={settings.hang_timeout:f}"]
         # A new home has no verdicts, so the probe really runs.
-        async with launch(command, log) as (url, _):
+        async with launch(command, scratch / "log") as (url, _):
             await asyncio.to_thread(_examine, Client(url), entry, on_gpu, found)
 
     with tempfile.TemporaryDirectory() as folder:
         try:
-            asyncio.run(run(Path(folder) / "log"))
+            asyncio.run(run(Path(folder)))
         except (BenchError, click.ClickException) as error:
             step = "resume" if any(name == "model" for name, _, _ in found) else "model"
             found.append((step, "fail", str(error).replace(_NAME, entry.name, 1)))
@@ -61,22 +64,40 @@ def trial(model: str, settings: Settings, budget: int, *, on_gpu: bool) -> list[
 
 
 def _find(model: str, settings: Settings) -> Entry:
-    if entry := Catalog(replace(settings, offline=True)).find(model):
+    if entry := local_catalog(settings).find(model):
         return entry
     ref = ModelRef.parse(model)
     return Entry(ref.name, ref.locate(download=not settings.offline), True, settings.model_defaults)
+
+
+def _config(entry: Entry) -> str:
+    """The model as its owner has set it up, since a fault may lie in any of those settings."""
+    table = asdict(entry.settings)
+    table |= table.pop("sampling") | {"aliases": None, "idle_timeout": None}
+    lines = [  # as JSON, these values are TOML too
+        f"{key} = {json.dumps(value, default=str, ensure_ascii=False)}"
+        for key, value in table.items()
+        if value is not None
+    ]
+    return "\n".join([f"[models.{_NAME}]", *lines])
 
 
 def _examine(client: Client, entry: Entry, on_gpu: bool, found: list[Finding]) -> None:
     began = time.monotonic()
     worker = client.call("POST", f"{model_path(_NAME)}/load", timeout=None)
     facts = f"{format_size(worker['weight_bytes'])}, context {worker['context']}"
+    if entry.settings.adapter:
+        facts += f", adapter {entry.settings.adapter}"
+    if entry.settings.kv_bits:
+        facts += f", kv_bits {entry.settings.kv_bits}"
     found.append(("model", "ok", f"{entry.name}, {facts}, up in {time.monotonic() - began:.1f} s"))
     if worker["kind"] != "generation":
         return
     path = worker["attention"]
     sound = path in ("compiled", "kernel") or (path == "portable" and not on_gpu)
     verdict = "mlx-lm's own cache is in use" if path == "stock" else f"{path} agrees with mlx-lm"
+    if entry.settings.attention:
+        verdict += ", and the `attention` setting allows no other"
     reasons = [f"{rung}: {reason}" for rung, reason in worker["passed_over"].items()]
     found.append(("kernel", "ok" if sound else "warn", "; ".join([verdict, *reasons])))
     found.append(_resume(client, worker))

@@ -5,13 +5,20 @@ import plistlib
 import pwd
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.parsers.expat import ExpatError
 
 from gateway.errors import StartupError
 from protocol.home import home
+from protocol.models import ModelRef
 
 LABEL = "rootstock.gateway"
+
+
+class Installed(NamedTuple):
+    flags: dict[str, str]  # by setting, as typed
+    models: tuple[ModelRef, ...]
+    home: Path
 
 
 def log_file() -> Path:
@@ -42,14 +49,15 @@ def render(arguments: list[str], *, system: bool) -> bytes:
         ) from error
 
 
-def read(path: Path) -> tuple[dict[str, str], Path]:
-    """The `--flag=value` arguments of an installed job by setting, and its ROOTSTOCK_HOME."""
+def read(path: Path) -> Installed:
     try:
         job = plistlib.loads(path.read_bytes())
-        words = [word.removeprefix("--") for word in job["ProgramArguments"] if word[:2] == "--"]
-        pairs = (word.split("=", 1) for word in words if "=" in word)
-        flags = {flag.replace("-", "_"): value for flag, value in pairs}
-        return flags, Path(job["EnvironmentVariables"]["ROOTSTOCK_HOME"])
+        words = job["ProgramArguments"]
+        end = [*words, "--"].index("--")
+        pairs = (word[2:].partition("=") for word in words[:end] if word[:2] == "--")
+        flags = {flag.replace("-", "_"): value or "on" for flag, _, value in pairs}
+        models = tuple(map(ModelRef.parse, words[end + 1 :]))
+        return Installed(flags, models, Path(job["EnvironmentVariables"]["ROOTSTOCK_HOME"]))
     except (OSError, ValueError, LookupError, TypeError, ExpatError) as error:
         raise StartupError(f"can't read {path}; run `gateway service install` again") from error
 

@@ -7,7 +7,9 @@ import httpx
 import numpy as np
 import openai
 import pytest
+from click.testing import CliRunner
 
+from gateway.cli import main
 from tests.support import embedders, faults
 from tests.support.gateway import Gateway, wait_for
 
@@ -71,6 +73,22 @@ def test_rerank_takes_the_options_of_cohere_and_jina(served):
     cut = rerank(served, "/v2/rerank", query="q", documents=objects, **options)["results"]
     best = rerank(served, query="q", documents=["one", "two", "thr"])["results"][:2]
     assert cut == [each | {"document": objects[each["index"]]} for each in best]
+
+
+def test_a_rerank_counts_its_tokens_in_the_metrics_and_the_log(served):
+    def counted():
+        metrics = served.http.get("/metrics").text
+        return float(metrics.partition('prompt_tokens_total{model="ranker"} ')[2].split()[0])
+
+    before = counted()
+    reply = rerank(served, query="q", documents=["one", "two"])
+    assert counted() - before == reply["usage"]["total_tokens"] == 16
+    assert f'id={reply["id"]} model="ranker" prompt=16 ' in served.log
+
+
+def test_no_chat_or_agent_is_started_on_an_embedder(served):
+    result = CliRunner().invoke(main, ["chat", "qwen", "--url", served.url])
+    assert "qwen is for embedding, and can't chat" in result.stderr
 
 
 def test_ids_floats_and_base64_give_the_same_vector(served):

@@ -19,6 +19,8 @@ def test_the_version_is_the_packages(call):
 def test_tab_completes_commands_and_models(call, run, user):
     assert "_GATEWAY_COMPLETE=zsh_complete" in call("completion", "zsh").stdout
     (user / "hf" / "hub" / "models--org--small").mkdir(parents=True)
+    (user / ".rootstock").mkdir()
+    (user / ".rootstock" / "config.toml").write_text("not TOML")
     for words, offer in [("gateway unl", "unload"), ("gateway load o", "org/small")]:
         line = {"COMP_WORDS": words, "COMP_CWORD": str(words.count(" "))}
         assert run(_GATEWAY_COMPLETE="bash_complete", **line).stdout == f"plain,{offer}\n"
@@ -100,6 +102,19 @@ def test_doctor_probes_a_model_and_sees_a_reply_resume(run, tiny, gateway):
     assert "the same as undisturbed" in rows["resume"]["detail"]
     assert "a gateway answers" in rows["port"]["detail"]
     assert rows["home"]["detail"].startswith("~/.rootstock")
+
+
+def test_doctor_tries_a_model_as_its_owner_has_set_it_up(run, tiny, user):
+    config = user / "config.toml"
+    variables = {"ROOTSTOCK_CONFIG": str(config), "ROOTSTOCK_MEMORY": "1GB"}
+    config.write_text(f'[models.mine]\nsource = "{tiny}"\nattention = "stock"\nkv_bits = 8\n')
+    rows = report(run("doctor", "mine", "--json", ROOTSTOCK_MAX_CONTEXT="64", **variables))
+    assert "context 64" in rows["model"]["detail"]
+    assert "kv_bits does nothing" in rows["kernel"]["detail"]
+
+    config.write_text(f'[models.mine]\nsource = "{tiny}"\nadapter = "lost \\"🌱"\n')
+    model = report(run("doctor", "mine", "--json", **variables))["model"]
+    assert (model["verdict"], 'lost "🌱' in model["detail"]) == ("fail", True)
 
 
 def test_doctor_reports_every_fault_and_fails(run, user):

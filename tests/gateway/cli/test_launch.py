@@ -108,6 +108,15 @@ def test_a_models_name_stays_text():
     assert json.loads(settings)["model"] == f"rootstock/{target.model}"
 
 
+@pytest.mark.parametrize("vision", [False, True])
+def test_agents_are_told_whether_the_model_takes_images(vision):
+    target = Target("http://127.0.0.1", None, MODEL, 4096, vision)
+    codex, opencode = (AGENTS[agent].setup(target) for agent in ("codex", "opencode"))
+    assert tomllib.loads("\n".join(codex.arguments[1::2]))["features"]["view_image"] is vision
+    provider = json.loads(opencode.variables["OPENCODE_CONFIG_CONTENT"])["provider"]["rootstock"]
+    assert ("image" in provider["models"][MODEL]["modalities"]["input"]) is vision
+
+
 def test_each_failure_says_what_to_do(programs, gateway, agent_gateway, tmp_path):
     (tmp_path / "config.toml").write_text(f'api_key = "{KEY}"\n')
     unset = dict.fromkeys(name for name in os.environ if name.startswith("ROOTSTOCK_"))

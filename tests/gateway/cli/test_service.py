@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from gateway.cli.client import local_settings
 from gateway.service import launchd
 from tests.support.gateway import wait_for
 
@@ -78,6 +79,14 @@ def test_the_plist_holds_full_paths_and_the_text_as_typed_but_no_key(call, user,
 
     daemon = plistlib.loads(succeed(call("service", "install", "--system", *words)).encode())
     assert daemon == job | {"UserName": pwd.getpwuid(os.getuid()).pw_name}
+
+
+def test_commands_know_the_services_models_and_flags(call, run, user, tiny):
+    words = ["--dry-run", "--offline", "--kv-bits", 8, f"mine={tiny}", "gone=/nowhere"]
+    launchd.Job(False).write(succeed(call("service", "install", *words)).encode())
+    assert [row["name"] for row in json.loads(run("ls", "--json").stdout)] == ["mine"]
+    settings = local_settings()
+    assert (settings.offline, settings.of_model("mine").kv_bits) == (True, 8)
 
 
 @pytest.mark.parametrize(
