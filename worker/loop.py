@@ -1,5 +1,6 @@
 """The main loop: load, then take frames and step until told to stop."""
 
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ from worker.options import Options
 logger = logging.getLogger(__name__)
 
 _SAVING_SECONDS = 0.01  # how often an idle worker looks whether the disk is ready for more
+_GARBAGE_OBJECTS = 20_000
 
 
 class Engine(Protocol):
@@ -68,6 +70,8 @@ class Loop:
             self._engine, self._ready = start(folder, options, self._announce, self._report)
         else:
             self._engine, self._ready = start_embedder(folder, options, self._report)
+        gc.collect()
+        gc.freeze()  # or each later collection would walk the libraries, and pause every stream
         self._link.send(self._ready)
         logger.info(
             "ready: %s attention, a context of %d", self._ready.attention, self._ready.context
@@ -77,7 +81,11 @@ class Loop:
         signal.signal(signal.SIGTERM, self._on_signal)
         if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
             signal.signal(signal.SIGINT, self._on_signal)
+        # Left to itself the collector runs on any thread, where it could free an array.
+        gc.disable()
         while self._status is None:
+            if gc.get_count()[0] > _GARBAGE_OBJECTS:
+                gc.collect()
             quiet = _SAVING_SECONDS if self._engine.save() else frames.HEARTBEAT_SECONDS
             for frame in self._link.receive(0 if self._engine.busy else quiet):
                 self._handle(frame)

@@ -37,7 +37,7 @@ WRONG_ON_PAGES = WRONG_IN_A_BATCH.replace(
 
 # Notes every thread that makes a stream, evaluates or frees, from start to exit.
 WATCH_THREADS = """
-import os, threading
+import gc, os, threading
 import mlx.core as mx
 
 def watch(name, original):
@@ -49,6 +49,14 @@ def watch(name, original):
 
 for name in ["eval", "async_eval", "synchronize", "clear_cache", "new_stream"]:
     watch(name, getattr(mx, name))
+
+def collecting(*_):
+    if threading.current_thread() is not threading.main_thread():
+        with open(os.environ["CALLS"], "a") as log:
+            print(threading.current_thread().name, "collect", file=log)
+
+gc.callbacks.append(collecting)
+gc.set_threshold(20)
 """
 
 
@@ -125,6 +133,7 @@ def test_all_mlx_work_is_on_the_main_thread_and_nothing_is_freed_under_it(tmp_pa
     with Worker(llama, env=env) as worker:
         tokens = prompt(40)
         worker.generate(request(tokens), request(tokens))
+        worker.generate(request(prompt(900), 1))  # work for the disk's thread
         worker.send(request(tokens, 4000))
         worker.until(lambda: worker.loads[-1].running)
         worker.process.send_signal(signal.SIGTERM)

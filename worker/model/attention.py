@@ -4,9 +4,10 @@ Those files each import one function, `scaled_dot_product_attention`. Ours takes
 gives the forward pass in progress the first chance to answer.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models import base
@@ -17,7 +18,8 @@ _NAME = "scaled_dot_product_attention"
 _stock = base.scaled_dot_product_attention
 
 
-class Attends(Protocol):
+class Attends(ABC):
+    @abstractmethod
     def attend(
         self,
         queries: mx.array,

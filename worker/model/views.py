@@ -1,6 +1,6 @@
 """The pool as one forward pass sees it: one sequence's chunk, or a ragged batch of decodes."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache, cached_property
 
@@ -9,7 +9,7 @@ import numpy as np
 from mlx_lm.models.base import create_causal_mask
 
 from worker.model import shapes
-from worker.model.attention import Mask
+from worker.model.attention import Attends, Mask
 from worker.model.kernels.decode import paged_attention
 from worker.model.layout import KVLayer
 from worker.model.pool import Extent, heads_first, slots
@@ -17,7 +17,7 @@ from worker.model.portable import attend_by_row
 from worker.model.span import Span
 
 
-class View(ABC):
+class View(Attends):
     offset: int | mx.array
     end: int | mx.array
 
@@ -44,17 +44,6 @@ class View(ABC):
 
     @abstractmethod
     def mask(self, layer: KVLayer, window: int | None, as_array: bool) -> Mask: ...
-
-    @abstractmethod
-    def attend(
-        self,
-        queries: mx.array,
-        keys: mx.array,
-        values: mx.array,
-        scale: float,
-        mask: Mask,
-        sinks: mx.array | None,
-    ) -> mx.array | None: ...
 
 
 class LayerCache:
