@@ -23,12 +23,13 @@ async def count_tokens(
     with Claim(model, 1) as claim:
         request = await with_images(Request(name, [conversation]), fetching=fleet.image_urls)
         serving = await claim.forecast()
-        tokens, _, _, images = await asyncio.to_thread(tokenize, request.prompts[0], serving)
-        if not images:
-            return len(tokens)
+        prompt = await asyncio.to_thread(tokenize, request.prompts[0], serving)
+        if not prompt.images:
+            return len(prompt.tokens)
         await claim.serving()
         answers: asyncio.Queue[Output | RequestError] = asyncio.Queue()
-        claim.submit(Generate(0, tokens, max_tokens=0, images=images), answers.put_nowait)
+        frame = Generate(0, prompt.tokens, max_tokens=0, images=prompt.images)
+        claim.submit(frame, answers.put_nowait)
         if isinstance(news := await answers.get(), RequestError):
             raise news
         check(news)

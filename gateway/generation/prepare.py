@@ -1,8 +1,8 @@
 """From a request to frames that a worker can trust."""
 
-import itertools
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gateway.errors import Invalid, PromptTooLong
@@ -17,12 +17,17 @@ from protocol.frames import Generate, Image, Thinking
 
 _BANNED = -100.0
 
-_ids = itertools.count(1)
-
 
 class Order(NamedTuple):
     frame: Generate
     syntax: Syntax | None  # of the reply, if the prompt is a conversation
+
+
+class Tokenized(Struct):
+    tokens: list[int]
+    syntax: Syntax | None = None  # of what follows
+    images: list[Image] = []
+    checkpoints: list[int] = []  # the offsets that later prompts are likely to share
 
 
 def prepare(request: Request, serving: Serving) -> list[Order]:
@@ -31,7 +36,8 @@ def prepare(request: Request, serving: Serving) -> list[Order]:
     sampling = resolve(request.sampling, serving.checkpoint.generation_config, ready.vocab_size)
     orders = []
     for prompt in request.prompts:
-        tokens, checkpoints, syntax, placed = tokenize(prompt, serving)
+        tokenized = tokenize(prompt, serving)
+        tokens, syntax = tokenized.tokens, tokenized.syntax
         room = ready.context - len(tokens)
         if room < 1:
             raise PromptTooLong(len(tokens), ready.context)
@@ -43,20 +49,20 @@ def prepare(request: Request, serving: Serving) -> list[Order]:
                 param="prompt",
             )
         frame = Generate(
-            id=0,
+            id=0,  # the backlog gives each sending its own
             prompt=tokens,
             max_tokens=min(request.max_tokens or room, room),
             sampling=sampling,
             logprobs=request.logprobs,
             ignore_eos=request.ignore_eos,
-            checkpoints=checkpoints,
-            images=placed,
+            checkpoints=tokenized.checkpoints,
+            images=tokenized.images,
         )
         if syntax:
             frame = _constrain(frame, syntax, tokenizer)
         for choice in range(request.n):
             seeded = replace(frame.sampling, seed=seed_for(request.sampling.seed, choice))
-            orders.append(Order(replace(frame, id=next(_ids), sampling=seeded), syntax))
+            orders.append(Order(replace(frame, sampling=seeded), syntax))
     return orders
 
 
@@ -81,16 +87,13 @@ def _constrain(frame: Generate, syntax: Syntax, tokenizer: Tokenizer) -> Generat
     return frame
 
 
-def tokenize(
-    prompt: Prompt, serving: Serving
-) -> tuple[list[int], list[int], Syntax | None, list[Image]]:
-    """The prompt's tokens, the offsets that are worth a checkpoint, what follows, and images."""
+def tokenize(prompt: Prompt, serving: Serving) -> Tokenized:
     template, tokenizer = serving.checkpoint.template, serving.checkpoint.tokenizer
     context = serving.ready.context
     if isinstance(prompt, str):
-        return tokenizer.encode(prompt, context, add_special=True), [], None, []
+        return Tokenized(tokenizer.encode(prompt, context, add_special=True))
     if not isinstance(prompt, Conversation):
-        return prompt, [], None, []
+        return Tokenized(prompt)
     sight = serving.checkpoint.sight
     if prompt.images and not sight:
         raise Invalid(
@@ -107,8 +110,8 @@ def tokenize(
     if sight and prompt.images:
         placed = images.place(prompt.images, text, sight, tokens, tokenizer.controls)
     if not serving.ready.needs_checkpoints or len(tokens) >= context:
-        return tokens, [], syntax, placed
+        return Tokenized(tokens, syntax, placed)
     system, messages = template.boundaries(prompt, text)
     # One less, since the token at a cut can merge with whatever follows it.
     offsets = len(encode(text[:system])) - 1, len(tokens) - len(encode(text[messages:])) - 1
-    return tokens, [offset for offset in offsets if offset > 0], syntax, placed
+    return Tokenized(tokens, syntax, placed, [offset for offset in offsets if offset > 0])
