@@ -13,7 +13,7 @@ import msgspec
 from gateway import config_values as values
 from gateway.config import ModelSettings, Settings
 from gateway.errors import StartupError
-from gateway.generation.sampling import SamplingOptions
+from gateway.generation.sampling import DEFAULTABLE, SamplingOptions
 from protocol.home import home
 from protocol.models import ModelRef
 
@@ -40,11 +40,7 @@ def _sampling_value(name: str, value: object) -> Any:
 
 _GATEWAY = _readers(Settings)
 _OWN = _readers(ModelSettings, own=True)
-_SAMPLING: Readers = {
-    name: partial(_sampling_value, name)
-    for name in SamplingOptions.__struct_fields__
-    if name not in ("logit_bias", "seed")
-}
+_SAMPLING: Readers = {name: partial(_sampling_value, name) for name in DEFAULTABLE}
 _ANY_MODEL = _readers(ModelSettings) | _SAMPLING
 READERS = _GATEWAY | _ANY_MODEL | _OWN
 

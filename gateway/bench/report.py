@@ -10,6 +10,7 @@ from importlib import metadata
 import msgspec
 
 from gateway.bench.measure import Row
+from gateway.fleet.headroom import installed
 from protocol.sizes import format_size
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ _HEADER = [
 
 def machine() -> dict[str, str]:
     """This machine, which a server given by URL need not be on."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = installed()
     if platform.system() == "Darwin":
         system = f"macOS {platform.mac_ver()[0]}"
         chip = _first_line("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string")

@@ -36,6 +36,12 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
         return SamplingOptions(**{name: getattr(self, name) for name in names})
 
 
+# Those that a model's files, or its owner, can give a default for.
+DEFAULTABLE = [
+    name for name in SamplingOptions.__struct_fields__ if name not in ("logit_bias", "seed")
+]
+
+
 def resolve(
     options: SamplingOptions, generation_config: dict[str, Any], vocab_size: int
 ) -> Sampling:
@@ -68,8 +74,8 @@ def seed_for(seed: int | None, choice: int) -> int:
 
 def _defaults(generation_config: dict[str, Any]) -> dict[str, Any]:
     values = {}
-    for name in SamplingOptions.__struct_fields__:
-        if name not in ("logit_bias", "seed") and generation_config.get(name) is not None:
+    for name in DEFAULTABLE:
+        if generation_config.get(name) is not None:
             with contextlib.suppress(msgspec.ValidationError):  # no client could mend it
                 checked = msgspec.convert({name: generation_config[name]}, SamplingOptions)
                 values[name] = getattr(checked, name)

@@ -70,7 +70,7 @@ class Tagged(Format):
             return f"{lark.BLANK} {lark.literal(text)}" if text else ""
 
         (before, after), (opening, closing) = self.around_key, self.around_value
-        value = tag(opening) if opening else ""
+        value = tag(opening)
         if (listed := parameters.listed(tool)) is None:
             key = rf"{tag(before)} /[\w.-]+/ {lark.literal(after)}"
             pairs = [f"({key} {value} {lark.through(closing)})*"]
