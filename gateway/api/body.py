@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.datastructures import Headers
@@ -12,10 +12,11 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway import config
-from gateway.errors import Invalid, QueueFull, TooLarge, TooSlow
+from gateway.errors import Invalid, QueueFull, TooLarge, TooSlow, Unsupported
 from protocol.sizes import format_size
 
 T = TypeVar("T")
+Json = dict[str, Any]
 
 _INLINE_BYTES = 64 * 1024  # larger bodies are parsed in a thread
 _LINGER_SECONDS = 5
@@ -53,6 +54,13 @@ def decode(data: bytes, shape: type[T]) -> T:
         raise Invalid(message, param=field and (field[1] or field[2])) from error
     except ValueError as error:
         raise Invalid(f"the body must be JSON in UTF-8: {error}") from error
+
+
+def refuse(**asked: object) -> None:
+    """Fields that would change the reply must not be ignored."""
+    for name, value in asked.items():
+        if value:
+            raise Unsupported(f"this `{name}` is not supported; leave it out", param=name)
 
 
 def _check_structure(data: bytes) -> None:

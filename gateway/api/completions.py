@@ -6,8 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gateway.api import openai
-from gateway.api.body import read
-from gateway.api.openai import Json, refuse
+from gateway.api.body import Json, read, refuse
 from gateway.api.reply import Reply
 from gateway.errors import Invalid
 from gateway.generation.collect import Answer

@@ -10,11 +10,9 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.body import read
-from gateway.api.openai import Json, refuse
+from gateway.api.body import Json, read, refuse
 from gateway.api.reply import unless_client_leaves
-from gateway.api.request_log import trace_of
-from gateway.api.status import fleet_of
+from gateway.api.scope import fleet_of, trace_of
 from gateway.errors import Invalid
 from gateway.generation.embed import Embedded, embed
 from gateway.text.inputs import Inputs
@@ -52,7 +50,9 @@ class Rerank(msgspec.Struct):
 async def create(http: Request) -> Response:
     body = await read(http, Embeddings)
     inputs = Inputs(_items(body.input), truncate=bool(body.truncate))
-    work = embed(fleet_of(http), body.model, inputs, trace_of(http.scope), body.dimensions or 0)
+    work = embed(
+        fleet_of(http.scope), body.model, inputs, trace_of(http.scope), body.dimensions or 0
+    )
     result = await unless_client_leaves(work, http.receive)
     if len(result.vectors) > _INLINE_VECTORS:
         return await asyncio.to_thread(_render, result, body.encoding_format)
@@ -66,7 +66,7 @@ async def rerank(http: Request) -> Response:
     truncate = bool(body.max_tokens_per_doc) if body.truncate is None else body.truncate
     inputs = Inputs(texts, body.query, truncate, body.max_tokens_per_doc)
     trace = trace_of(http.scope)
-    work = embed(fleet_of(http), body.model, inputs, trace)
+    work = embed(fleet_of(http.scope), body.model, inputs, trace)
     result = await unless_client_leaves(work, http.receive)
     logits = [_floats(vector)[0] for vector in result.vectors]
     results = [

@@ -8,7 +8,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ExceptionHandler, Scope
 
-from gateway.api.request_log import CLIENT_LEFT, trace_of
+from gateway.api.request_log import CLIENT_LEFT
+from gateway.api.scope import trace_of
 from gateway.errors import NoSuchRoute, RequestError, WrongMethod, quote
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}

@@ -15,7 +15,8 @@ from prometheus_client.registry import Collector
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway.api.status import fleet_of, report
+from gateway.api.scope import fleet_of
+from gateway.api.status import report
 from gateway.fleet.router import Fleet
 from gateway.generation.trace import Totals
 
@@ -45,7 +46,7 @@ _HISTOGRAMS = {
 
 async def metrics(http: Request) -> Response:
     encode, content_type = choose_encoder(http.headers.get("accept", ""))
-    snapshot = _Snapshot(fleet_of(http), http.app.state.totals)
+    snapshot = _Snapshot(fleet_of(http.scope), http.app.state.totals)
     return Response(encode(snapshot), headers={"content-type": content_type})
 
 

@@ -4,14 +4,15 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta
 
 from gateway.api import errors, sse
+from gateway.api.body import Json
 from gateway.config import MAX_CHOICES
-from gateway.errors import RequestError, Unsupported
+from gateway.errors import RequestError
 from gateway.generation.collect import Answer, Whole
 from gateway.generation.events import (
     Candidate,
@@ -27,7 +28,6 @@ from gateway.generation.request import Prompt, Request
 from gateway.generation.sampling import SamplingOptions
 from protocol.frames import MAX_TOP_LOGPROBS
 
-Json = dict[str, Any]
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 _Limit = Annotated[int, Meta(ge=1)]
 
@@ -62,13 +62,6 @@ class Body(SamplingOptions, kw_only=True):
             logprobs=logprobs,
             ignore_eos=bool(self.ignore_eos),
         )
-
-
-def refuse(**asked: object) -> None:
-    """Fields that would change the reply must not be ignored."""
-    for name, value in asked.items():
-        if value:
-            raise Unsupported(f"this `{name}` is not supported; leave it out", param=name)
 
 
 def scores(logprobs: Sequence[TokenLogprobs]) -> list[Json]:

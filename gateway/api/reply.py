@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api import errors, sse
-from gateway.api.request_log import trace_of
+from gateway.api.scope import fleet_of, trace_of
 from gateway.errors import RequestError
 from gateway.generation.collect import Whole, collect
 from gateway.generation.events import Event
@@ -67,7 +67,7 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         trace = trace_of(scope)
         trace.id = self._renderer.id
-        async with aclosing(generate(scope["app"].state.fleet, self._request, trace)) as stream:
+        async with aclosing(generate(fleet_of(scope), self._request, trace)) as stream:
             if self._streamed:
                 await self._stream(stream, trace, send)
                 return

@@ -17,11 +17,6 @@ CLIENT_LEFT = 499  # as nginx has it
 _POLLS = ("GET", "HEAD", "OPTIONS")  # unless they are refused, these would only bury the rest
 
 
-def trace_of(scope: Scope) -> Trace:
-    trace: Trace = scope["trace"]
-    return trace
-
-
 class RequestLog:
     def __init__(self, app: ASGIApp, totals: defaultdict[str, Totals]) -> None:
         self._app = app

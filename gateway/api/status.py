@@ -9,6 +9,7 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from gateway.api.scope import fleet_of
 from gateway.errors import Invalid, NoSuchModel
 from gateway.fleet.footprint import footprint
 from gateway.fleet.model import Model
@@ -22,26 +23,26 @@ async def health(http: Request) -> Response:
     if (name := http.query_params.get("model")) is None:
         return JSONResponse({"status": "ok"})
     try:
-        state = fleet_of(http).find(name).state
+        state = fleet_of(http.scope).find(name).state
     except (Invalid, NoSuchModel):  # their messages list the models, and this route needs no key
         return JSONResponse({"status": "unknown"}, 404)
     return JSONResponse({"status": state}, 200 if state == "ready" else 503)
 
 
 async def models(http: Request) -> Response:
-    fleet = fleet_of(http)
+    fleet = fleet_of(http.scope)
     listed = [await _listing(fleet, *each) for each in (await fleet.contexts()).items()]
     return JSONResponse({"object": "list", "data": listed})
 
 
 async def model(http: Request) -> Response:
-    fleet = fleet_of(http)
+    fleet = fleet_of(http.scope)
     name = fleet.find(http.path_params["name"]).name
     return JSONResponse(await _listing(fleet, name, (await fleet.contexts()).get(name)))
 
 
 async def status(http: Request) -> Response:
-    fleet = fleet_of(http)
+    fleet = fleet_of(http.scope)
     known = fleet.models.values()
     crashes = sorted((crash for each in known for crash in each.crashes), key=lambda c: c.time)
     ledger = fleet.ledger
@@ -54,11 +55,6 @@ async def status(http: Request) -> Response:
             "crashes": [dataclasses.asdict(crash) for crash in crashes],
         }
     )
-
-
-def fleet_of(http: Request) -> Fleet:
-    fleet: Fleet = http.app.state.fleet
-    return fleet
 
 
 def report(fleet: Fleet, model: Model) -> dict[str, Any]:

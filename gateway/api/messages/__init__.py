@@ -7,8 +7,7 @@ from gateway.api.body import read
 from gateway.api.messages.body import Body, Prompt
 from gateway.api.messages.render import MessageRenderer
 from gateway.api.reply import Reply
-from gateway.api.request_log import trace_of
-from gateway.api.status import fleet_of
+from gateway.api.scope import fleet_of, trace_of
 from gateway.generation.count import count_tokens
 
 
@@ -20,5 +19,5 @@ async def create(http: Request) -> Response:
 async def count(http: Request) -> Response:
     prompt = await read(http, Prompt)
     trace = trace_of(http.scope)
-    tokens = await count_tokens(fleet_of(http), prompt.model, prompt.conversation(), trace)
+    tokens = await count_tokens(fleet_of(http.scope), prompt.model, prompt.conversation(), trace)
     return JSONResponse({"input_tokens": tokens})

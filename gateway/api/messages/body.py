@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from gateway.api.body import refuse
 from gateway.api.messages import blocks
-from gateway.api.openai import refuse
 from gateway.errors import Invalid, Unsupported, quote
 from gateway.generation.request import Request
 from gateway.generation.sampling import SamplingOptions

@@ -6,7 +6,7 @@ from itertools import groupby
 import msgspec
 
 from gateway.api import errors, sse
-from gateway.api.openai import Json
+from gateway.api.body import Json
 from gateway.errors import RequestError
 from gateway.generation.collect import Whole
 from gateway.generation.events import (

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from gateway.api.openai import Json, scores
+from gateway.api.body import Json
+from gateway.api.openai import scores
 from gateway.api.responses.tools import FreeText, Offered
 from gateway.generation.events import TokenLogprobs
 

@@ -4,7 +4,7 @@ import secrets
 import time
 
 from gateway.api import errors, sse
-from gateway.api.openai import Json
+from gateway.api.body import Json
 from gateway.api.responses.body import Body
 from gateway.api.responses.output import Call, CustomCall, Item, Speech, Step, Thought
 from gateway.api.responses.tools import Offered, Toolbox
