@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from gateway.errors import NoSuchModel
 from gateway.generation.trace import Totals, Trace
 
 log = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's SDKs read one, and Anthropic's the other
 CLIENT_LEFT = 499  # as nginx has it
 
+_MODELS = "/v1/models/"
 _POLLS = ("GET", "HEAD", "OPTIONS")  # unless they are refused, these would only bury the rest
 
 
@@ -42,8 +44,14 @@ class RequestLog:
             if trace.error or scope["method"] not in _POLLS:
                 outcome = trace.error or ("ok" if answered else "cancelled")
                 trace.close(outcome)
-                route = " ".join(quote(scope[part][:120]) for part in ("method", "path"))
-                log.info("%s %d %s %s", route, status, outcome, _fields(trace))
+                log.info("%s %d %s %s", _route(scope, outcome), status, outcome, _fields(trace))
+
+
+def _route(scope: Scope, outcome: str) -> str:
+    path = scope["path"]
+    if outcome == NoSuchModel.code and path.startswith(_MODELS):
+        path = f"{_MODELS}..."  # `gateway chat "a prompt"` takes the prompt for a name
+    return " ".join(quote(part[:120]) for part in (scope["method"], path))
 
 
 def _fields(trace: Trace) -> str:

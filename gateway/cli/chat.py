@@ -10,6 +10,7 @@ import click
 from gateway.cli.client import Client, model_path, pass_client
 from gateway.cli.library import complete_model
 from gateway.cli.output import note, plain
+from gateway.config_file import READERS
 
 _HELP = '''\
   /clear   Forget the conversation
@@ -21,11 +22,15 @@ _FENCE = '"""'
 Message = dict[str, str]
 
 
+def _temperature(text: str) -> float:
+    return float(READERS["temperature"](text))
+
+
 @click.command()
 @click.argument("model", required=False, shell_complete=complete_model)
 @click.argument("prompt", nargs=-1)
 @click.option("--system", metavar="TEXT", help="The system prompt.")
-@click.option("--temperature", type=float, metavar="T", help="Default: the model's own.")
+@click.option("--temperature", type=_temperature, metavar="T", help="Default: the model's own.")
 @click.option("--max-tokens", type=click.IntRange(1), metavar="N", help="Cap on each reply.")
 @pass_client
 def chat(

@@ -151,7 +151,8 @@ def _settings(texts: dict[str, str], given: dict[str, Any]) -> Settings:
 
 
 def model_path(name: str) -> str:
-    return f"/v1/models/{quote(name, safe='', errors='replace')}"
+    # A model can be called ".", as after `gateway serve .`, and a URL would drop that.
+    return "/v1/models/" + quote(name, safe="", errors="replace").replace(".", "%2E")
 
 
 def pass_client(command: Callable[..., None]) -> Callable[..., None]:

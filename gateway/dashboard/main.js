@@ -24,7 +24,8 @@ async function read() {
   const status = await (await get("status")).json();
   plot(samples(await (await get("metrics")).text()));
 
-  const used = [...status.workers, ...status.unloaded];
+  const kept = ({ model }) => listing.some(({ id }) => id === model); // else it has been deleted
+  const used = [...status.workers, ...status.unloaded.filter(kept)];
   const known = new Map(used.map((each) => [each.model, each]));
   for (const { id, kind, context_length } of listing) {
     const model = known.get(id) ?? { model: id, kind, state: "unloaded" };

@@ -51,6 +51,8 @@ def test_a_refusal_is_logged_by_its_code_without_the_clients_words(gateway):
     start, fields = logged(gateway, response)
     assert start == "POST /v1/completions 404 model_not_found"
     assert fields.keys() == {"id", "total"}
+    start, _ = logged(gateway, gateway.http.get(f"/v1/models/{SECRET}"))
+    assert start == "GET /v1/models/... 404 model_not_found"
     assert "eagle" not in gateway.log
 
 

@@ -35,7 +35,13 @@ def test_no_gateway_is_one_line(call, words):
 
 def test_the_gateways_refusals_are_passed_on(call, gateway):
     assert "the models served are: tiny" in call("unload", "what", "--url", gateway.url).stderr
+    assert "there is no model '..'" in call("load", "..", "--url", gateway.url).stderr
     assert "MODEL is missing" in call("chat", "--url", gateway.url).stderr
+
+
+@pytest.mark.parametrize("value", ["9", "nan"])
+def test_a_bad_temperature_is_refused_before_the_chat_begins(call, value):
+    assert "Invalid value for '--temperature'" in call("chat", "--temperature", value).stderr
 
 
 def test_a_piped_chat_prints_only_the_answer(call, agent_gateway):

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -20,7 +21,8 @@ def served(browser, tiny, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     puppet = write_puppet(home / "puppet", {"user": MARKUP}, max_position_embeddings=400)
     (home / "config.toml").write_text(f"[models.spare]\nsource = {json.dumps(str(tiny))}")
-    with Gateway(f"{NAME}={puppet}", "--kv-memory", "16MB", "--memory", "2GB", home=home) as served:
+    flags, env = ("--kv-memory", "16MB", "--memory", "2GB"), {"HF_HUB_CACHE": str(home / "hub")}
+    with Gateway(f"{NAME}={puppet}", *flags, home=home, env=env) as served:
         yield served
         assert "Traceback" not in served.log
 
@@ -71,6 +73,14 @@ def test_a_model_is_loaded_stopped_and_unloaded_by_keyboard(served, page):
     page.keyboard.press("Enter")
     expect(row(page, "spare").locator(".state")).to_have_text("unloaded")
     assert served.worker("spare") is None
+
+
+def test_a_model_that_was_used_and_then_deleted_is_not_offered(served, page, tiny):
+    shutil.copytree(tiny, served.home / "hub" / "models--org--gone" / "snapshots" / "one")
+    served.http.get("/v1/models/org/gone").raise_for_status()
+    shutil.rmtree(served.home / "hub")
+    page.goto(served.url)
+    expect(page.locator("#models h3")).to_have_text([NAME, "spare"])
 
 
 def test_stop_cancels_a_reply_and_a_crash_shows_its_cause(served, page):
