@@ -6,7 +6,7 @@ from starlette.responses import JSONResponse, Response
 from gateway.api.body import read
 from gateway.api.messages.body import Body, Prompt
 from gateway.api.messages.render import MessageRenderer
-from gateway.api.reply import Reply
+from gateway.api.reply import Reply, unless_client_leaves
 from gateway.api.scope import fleet_of, trace_of
 from gateway.generation.count import count_tokens
 
@@ -19,5 +19,5 @@ async def create(http: Request) -> Response:
 async def count(http: Request) -> Response:
     prompt = await read(http, Prompt)
     trace = trace_of(http.scope)
-    tokens = await count_tokens(fleet_of(http.scope), prompt.model, prompt.conversation(), trace)
-    return JSONResponse({"input_tokens": tokens})
+    work = count_tokens(fleet_of(http.scope), prompt.model, prompt.conversation(), trace)
+    return JSONResponse({"input_tokens": await unless_client_leaves(work, http.receive)})
