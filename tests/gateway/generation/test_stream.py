@@ -120,6 +120,7 @@ def test_a_long_wait_brings_keep_alives(gateway, worker):
     worker.register()
     with gateway.http.stream("POST", "/v1/completions", json=BODY | {"stream": True}) as response:
         worker.say(worker.receive(), 0, [A], finish="length")
+        assert response.read().startswith(b": keep-alive\n\n")
         assert next(sse_data(response))["choices"][0]["text"] == "a"
 
 
