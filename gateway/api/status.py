@@ -14,6 +14,7 @@ from gateway.errors import Invalid, NoSuchModel
 from gateway.fleet.footprint import footprint
 from gateway.fleet.model import Model
 from gateway.fleet.router import Fleet
+from gateway.generation.images import takes_images
 from protocol.frames import Load
 
 _STARTED = int(time.time())
@@ -89,12 +90,14 @@ def report(fleet: Fleet, model: Model) -> dict[str, Any]:
 
 async def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
     model = fleet.models.get(name)
+    folder = await asyncio.to_thread(fleet.folder, name)
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "rootstock",
         "kind": await asyncio.to_thread(fleet.kind, name),
+        "vision": folder is not None and await asyncio.to_thread(takes_images, folder),
         "state": model.state if model else "unloaded",
         "context_length": context,
         "max_model_len": context,  # vLLM's name, which some clients look for

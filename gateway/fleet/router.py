@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
+from pathlib import Path
 
 from gateway.config import Settings
 from gateway.errors import Invalid, NoSuchModel, Unavailable, quote
@@ -65,20 +66,27 @@ class Fleet:
         return model
 
     def kind(self, name: str) -> frames.Kind | None:
-        if model := self.models.get(name):
+        if model := self._known(name):
             return model.kind
-        entry = self._catalog.find(name)
-        return kind_of(entry.folder) if entry else None
+        folder = self.folder(name)
+        return kind_of(folder) if folder else None
+
+    def folder(self, name: str) -> Path | None:
+        found = self._known(name) or self._catalog.find(name)
+        return found.folder if found else None
 
     def find(self, name: str | None) -> Model:
         """The model of that name or alias. With no name, the only one that generates."""
         if self._closed:
             raise Unavailable(_SHUTTING_DOWN)
         name = name or self._only_name("generation")
-        if model := self.models.get(name):
+        if model := self._known(name):
             return model
         if entry := self._catalog.find(name):
-            return self.models.get(entry.name) or self._supervise(entry)
+            model = self.models.get(entry.name) or self._supervise(entry)
+            if model.state == "unloaded":  # it may have been pulled again, at another revision
+                model.folder = entry.folder
+            return model
         raise NoSuchModel(f"there is no model {quote(name)}; {self._served()}", param="model")
 
     async def contexts(self) -> dict[str, int | None]:
@@ -120,6 +128,11 @@ class Fleet:
         for model in self.models.values():
             if model.process:
                 model.process.kill()
+
+    def _known(self, name: str) -> Model | None:
+        """One that has been asked for, unless its files have since been deleted."""
+        model = self.models.get(name)
+        return model if model and (model.state != "unloaded" or model.folder.is_dir()) else None
 
     def _supervise(self, entry: Entry) -> Model:
         supervisor = Supervisor(

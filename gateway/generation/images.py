@@ -3,6 +3,8 @@
 import asyncio
 import binascii
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import unquote
 
 from gateway.config import MAX_BODIES_BYTES, MAX_BODY_BYTES, MAX_IMAGES
@@ -12,9 +14,16 @@ from gateway.generation.request import Request
 from gateway.text import images
 from gateway.text.conversation import Conversation
 from protocol.frames import Image
+from protocol.models import read_json
+from protocol.vision import sight_of
 
 _FETCH_SECONDS = 30  # for all of a request's images
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+
+
+def takes_images(folder: Path) -> bool:
+    """Whether it is a vision model, and the extra is installed."""
+    return bool(sight_of(read_json(folder / "config.json")) and find_spec("mlx_vlm"))
 
 
 async def with_images(request: Request, *, fetching: bool) -> Request:

@@ -147,6 +147,11 @@ def test_a_url_that_names_a_file_or_a_local_server_is_refused_unfetched(eye, gat
     assert asked == []
 
 
+def test_a_listing_says_whether_a_model_takes_images(eye, gateway):
+    assert eye.openai.models.retrieve("eye").vision is True
+    assert gateway.openai.models.retrieve("tiny").vision is False
+
+
 def test_a_text_model_refuses_an_image(gateway):
     with pytest.raises(openai.BadRequestError, match="takes no images"):
         chat(gateway, chat_turn(noise(1), "What is this?"), model="tiny")

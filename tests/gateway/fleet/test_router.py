@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -5,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from protocol import frames
-from tests.support.gateway import wait_for
+from tests.support.embedders import write_qwen
+from tests.support.gateway import Gateway, wait_for
 from tests.support.puppet import cue
 from tests.support.stand_in import StandIn
 
@@ -20,6 +22,18 @@ def test_a_worker_started_by_hand_is_served_until_it_stops(gateway, puppet):
             worker.terminate()
     assert reply.choices[0].text == "Hello, world,"
     wait_for(lambda: not gateway.worker("guest"))
+
+
+def test_a_deleted_model_is_unknown_until_it_is_pulled_again(tmp_path):
+    snapshots = tmp_path / "models--org--vectors" / "snapshots"
+    write_qwen(snapshots / "old")
+    with Gateway("--memory", "1GB", env={"HF_HUB_CACHE": str(tmp_path)}) as served:
+        assert served.openai.models.retrieve("org/vectors").kind == "embedding"
+        body = {"model": "org/vectors", "input": "a"}
+        shutil.rmtree(snapshots)
+        assert served.http.post("/v1/embeddings", json=body).status_code == 404
+        write_qwen(snapshots / "new")
+        assert served.http.post("/v1/embeddings", json=body).status_code == 200
 
 
 def test_a_stranger_is_asked_to_introduce_itself(gateway, tiny):
