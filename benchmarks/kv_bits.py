@@ -8,8 +8,9 @@ import click
 import mlx.core as mx
 from tokenizers import Tokenizer
 
+from protocol.frames import PAGE_SIZE
 from protocol.models import ModelRef
-from worker.cache.geometry import PAGE_SIZE, Geometry, pages_for
+from worker.cache.geometry import Geometry, pages_for
 from worker.cache.lease import Lease
 from worker.model.layout import Layout
 from worker.model.load import Model, load

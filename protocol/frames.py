@@ -12,6 +12,7 @@ VERSION = 1
 
 HEARTBEAT_SECONDS = 0.5
 MAX_TOP_LOGPROBS = 20
+PAGE_SIZE = 16  # tokens
 
 Attention = Literal["compiled", "kernel", "portable", "stock"]
 LADDER: tuple[Attention, ...] = get_args(Attention)  # fastest first

@@ -13,6 +13,7 @@ from gateway.fleet.estimate import CacheCost, cache_cost
 from gateway.fleet.headroom import installed
 from gateway.fleet.weights import float_size, weight_bytes
 from protocol.embedders import BATCH_TOKENS, input_limit, kind_of, token_bytes
+from protocol.frames import PAGE_SIZE
 from protocol.models import read_json, stated_context
 from protocol.sizes import format_size
 
@@ -21,7 +22,6 @@ log = logging.getLogger(__name__)
 LEAST_CONTEXT = 4096
 
 _MB = 1024**2
-_PAGE = 16  # tokens
 _LEAST_STATES, _MOST_STATES = 4, 256  # a worker runs one sequence for every four
 _ASKING_SECONDS = 20
 
@@ -168,10 +168,10 @@ def _pool_for(tokens: int, cost: CacheCost) -> int:
     It gives sliding layers half of the pool, but at least one window and never more pages than the
     other layers have. One page of each kind is scratch.
     """
-    pages, window = -(-tokens // _PAGE), -(-cost.window // _PAGE) + 3
+    pages, window = -(-tokens // PAGE_SIZE), -(-cost.window // PAGE_SIZE) + 3
     full = pages * cost.full
     sliding = min(pages * cost.sliding, max(full, window * cost.sliding))
-    return (full + sliding + cost.full + cost.sliding) * _PAGE
+    return (full + sliding + cost.full + cost.sliding) * PAGE_SIZE
 
 
 def _between(least: int, value: int, most: int) -> int:

@@ -183,6 +183,8 @@ class Fleet:
                 self._dispatch(identity, frames.decode_to_gateway(data))
             except frames.BadFrame as error:
                 self._refuse(identity, str(error))
+            except Exception:  # this one task hears every worker, so no frame may end it
+                log.exception("a worker's frame could not be handled")
             await asyncio.sleep(0)  # `receive` doesn't yield while frames are waiting
 
     def _dispatch(self, identity: bytes, frame: frames.ToGateway) -> None:

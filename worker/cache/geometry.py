@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-PAGE_SIZE = 16
+from protocol.frames import PAGE_SIZE
+
 _MAX_RUNNING = 64
 
 

@@ -111,8 +111,8 @@ class Images:
                 from worker.model.vision.tower import Tower
             except ImportError as error:
                 raise ValueError(
-                    "images need the vision extra, which this server lacks; its owner can run "
-                    f"pip install 'mlx-rootstock[vision]' and restart it ({error})"
+                    "images need mlx-rootstock[vision], which this server lacks; its owner can run "
+                    f"pip install '.[vision]' in a clone, and restart it ({error})"
                 ) from error
             try:
                 self._tower = Tower(self._folder, self._sight, lambda: self._report([]))

@@ -8,8 +8,8 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from protocol.frames import Attention
-from worker.cache.geometry import PAGE_SIZE, pages_for
+from protocol.frames import PAGE_SIZE, Attention
+from worker.cache.geometry import pages_for
 from worker.model import device, groups, numbering, rotary, states
 from worker.model.attention import attending
 from worker.model.kernels import delta

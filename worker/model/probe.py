@@ -7,8 +7,8 @@ from functools import cache, partial
 
 import mlx.core as mx
 
-from protocol.frames import Attention
-from worker.cache.geometry import PAGE_SIZE, pages_for
+from protocol.frames import PAGE_SIZE, Attention
+from worker.cache.geometry import pages_for
 from worker.cache.lease import Lease
 from worker.model import device, race
 from worker.model.kernels import decode

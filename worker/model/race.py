@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import mlx.core as mx
 
-from worker.cache.geometry import PAGE_SIZE, Geometry, pages_for
+from protocol.frames import PAGE_SIZE
+from worker.cache.geometry import Geometry, pages_for
 from worker.cache.lease import Lease
 from worker.model import device
 from worker.model.layout import SETTLING_TOKENS

@@ -9,7 +9,7 @@ from benchmarks.sweep import build
 from tests.support.models import write_model
 from tests.support.reference import Reference, prompt, request
 from tests.support.worker import Worker
-from tests.worker.test_disk import KINDS, stop
+from tests.worker.test_disk import stop
 from worker.model import probe
 from worker.model.layout import Layout
 from worker.model.load import load
@@ -82,7 +82,8 @@ def test_the_probe_refuses_pages_that_come_back_wrong_and_says_what_is_lost(
 
 
 def test_a_reply_is_the_same_batched_cached_and_from_disk_and_near_the_exact_one(tmp_path):
-    folder = write_model(tmp_path / "model", **KINDS["sliding"])
+    layers = ["sliding_attention", "full_attention"]
+    folder = write_model(tmp_path / "model", layer_types=layers, sliding_window=40)
     asked = [request(prompt(n, seed=n), checkpoints=[n - 4]) for n in (100, 37, 70)]
     with Worker(folder, "--kv-bits=8", home=tmp_path) as worker:
         batched = worker.generate(*asked)
