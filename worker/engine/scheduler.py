@@ -245,6 +245,8 @@ class Scheduler:
 
     def _plan_decode(self, sequence: Sequence, guesses: list[int]) -> Span:
         assert sequence.lease
+        if self.store.geometry.needs_checkpoints:  # which only a step that ends a page can leave
+            guesses = guesses[: -(sequence.computed + 1) % self.store.page_size]
         if guesses and not self.store.extend(
             sequence.lease, sequence.length + len(guesses), sequence.limit
         ):

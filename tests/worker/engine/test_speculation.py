@@ -17,7 +17,7 @@ from worker.engine.speculation import Speculation
 from worker.options import Options
 
 
-def run(folder, requests, speculate, bits):
+def run(folder, requests, speculate, bits, *, in_turn=False):
     replies = defaultdict(Reply)
 
     def take(outputs):
@@ -28,8 +28,8 @@ def run(folder, requests, speculate, bits):
     engine, _ = startup.start(folder, options, lambda _: None, take)
     for asked in requests:
         engine.add(asked)
-    while engine.busy:
-        engine.step()
+        while engine.busy and (in_turn or asked is requests[-1]):
+            engine.step()
     return [replies[asked.id] for asked in requests], engine.load()
 
 
@@ -67,6 +67,18 @@ def test_replies_are_the_same_with_guesses_right_and_wrong(tmp_path, monkeypatch
         assert [logprobs.chosen for logprobs in ours.logprobs] == pytest.approx(chosen, abs=1e-3)
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5"])
+def test_a_guessed_reply_leaves_a_checkpoint_for_the_next_turn(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("ROOTSTOCK_HOME", str(tmp_path))
+    monkeypatch.setattr(Speculation, "_priced", lambda *_: True)
+    monkeypatch.setattr(Speculation, "record", lambda *_: None)
+    first = request([7] * 21, 100, sampling=Sampling(logit_bias={7: 100}))
+    turns = [first, request([7] * 121 + prompt(9), 1)]
+    (_, reply), load = run(build.write(tmp_path / name, name), turns, "lookup", None, in_turn=True)
+    assert load.accepted > 80
+    assert reply.cached == 112
+
+
 @pytest.mark.parametrize("flags", [[], ["--speculate", "off"]])
 def test_a_worker_guesses_by_default(llama, flags):
     with Worker(llama, *flags) as worker:
@@ -86,6 +98,22 @@ def test_lookup_stays_on_the_stretch_that_it_is_copying():
     lookup = Lookup()
     assert lookup.guess([*source, 0, *source[17:20]]) == [1, 2, 3]
     assert lookup.guess([*source, 0, *source[17:23]]) == [50, 51, 52]
+
+
+def test_lookup_goes_round_a_short_cycle():
+    assert Lookup().guess([7] * 40) == [7] * 15
+    assert Lookup().guess([1, 2, 3, 4] * 10) == ([1, 2, 3, 4] * 4)[:15]
+
+
+def test_lookup_reads_a_long_prompt_over_several_steps_and_prefers_the_latest_match():
+    filler = list(range(1000, 11000))
+    old, lookup = [1, 2, 3, 4, 5, 6, *filler, 1, 2, 3], Lookup()
+    guesses = [lookup.guess(old) for _ in range(10)]
+    assert (guesses[0], guesses[-1]) == ([], [4, 5, 6])
+    for gap in (0, 100, 5000):
+        both, lookup = [1, 2, 3, 4, 5, 6, *filler[:gap], 1, 2, 3, 7, 8, 9, *filler[gap:]], Lookup()
+        assert not any(lookup.guess(both) for _ in range(10))
+        assert lookup.guess([*both, 1, 2, 3]) == [7, 8, 9]
 
 
 def spend(step_seconds, accepted):
