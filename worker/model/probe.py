@@ -111,7 +111,7 @@ def _timed(model: Model, path: Attention, mask_rank: int) -> Verdict:
     kernel = PagedRunner(model, path, mask_rank)
     portable = PagedRunner(model, "portable", mask_rank)
     try:
-        return Verdict("", mask_rank, loss=race.loss(kernel, portable))
+        return Verdict("", mask_rank, loss=race.loss(kernel, portable, model.context))
     except RuntimeError as error:  # a new shape can mean a new kernel
         return Verdict(_refusal(error))
 

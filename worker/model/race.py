@@ -16,12 +16,14 @@ from worker.model.paged import PagedRunner
 from worker.model.span import Span
 
 # The context of each row. All rows read one run of pages, which fits in the smallest usual pool.
-_HEATS = {"one stream": (4000,), "a ragged batch": (300, 1000, 2000, 4000)}
+# MLX gives an input of under 8 elements another type on Metal, so that is a kernel of its own.
+# A batch of 8 and one short row meet the compiler here, where a refusal harms no request.
+_HEATS = {"one stream": (4000,), "a ragged batch": (100, 200, 300, 500, 1000, 1500, 2000, 4000)}
 _ROUNDS = 6  # the best counts, so the first, which compiles, does no harm
 _NOISE = 1.05
 
 
-def loss(kernel: PagedRunner, portable: PagedRunner) -> str:
+def loss(kernel: PagedRunner, portable: PagedRunner, context: int) -> str:
     """Where `kernel` decodes more slowly, if it does. Both runners are spent afterwards."""
     pages = pages_for(max(map(max, _HEATS.values())), PAGE_SIZE)
     ring = min(pages, Geometry.window_span(kernel.footprint.window, PAGE_SIZE))
@@ -34,14 +36,16 @@ def loss(kernel: PagedRunner, portable: PagedRunner) -> str:
         # Pages take as long to read whatever they hold, but a recurrent state has to exist.
         kernel.prefill(Span(lease, 0, SETTLING_TOKENS), [0] * SETTLING_TOKENS)
         device.wait()
-        return _first_loss(kernel, portable, lease)
+        _step_seconds(kernel, [Span(replace(lease), SETTLING_TOKENS, SETTLING_TOKENS + 1)])
+        return _first_loss(kernel, portable, lease, context)
     finally:
         kernel.pool.arrays = []  # a runner lingers until the garbage collector finds it
 
 
-def _first_loss(kernel: PagedRunner, portable: PagedRunner, lease: Lease) -> str:
+def _first_loss(kernel: PagedRunner, portable: PagedRunner, lease: Lease, context: int) -> str:
     for name, lengths in _HEATS.items():
-        spans = [Span(replace(lease), end - 1, end) for end in lengths]
+        ends = [min(length, context) for length in lengths]  # a learned position table ends there
+        spans = [Span(replace(lease), end - 1, end) for end in ends]
         ours = theirs = math.inf
         for _ in range(_ROUNDS):  # by turns, so that other work on the GPU slows both
             ours = min(ours, _step_seconds(kernel, spans))

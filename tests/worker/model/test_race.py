@@ -1,5 +1,7 @@
 """The probe on a Mac, played by the shim of Metal."""
 
+import math
+import re
 from dataclasses import replace
 
 import mlx.core as mx
@@ -77,6 +79,27 @@ def test_a_kernel_that_is_refused_or_wrong_steps_down(
     assert reason in choice.passed_over["kernel"]
 
 
+@pytest.mark.parametrize("small", ["", "ends", "ends tables"])
+def test_each_variant_that_metal_compiles_is_tried_before_service(monkeypatch, choose, small):
+    def spoil(source):
+        constant = re.findall(r"const constant int32_t\* (ends|tables) ", source)
+        chosen = "paged_attend" in source and sorted(constant) == small.split()
+        return source.replace("simd_sum", "simd_total") if chosen else source
+
+    metal.emulate(monkeypatch, spoil)
+    monkeypatch.setattr(probe, "_CPU_TRIAL", probe._GPU_TRIAL)
+    monkeypatch.setattr(race, "_ROUNDS", 1)
+    monkeypatch.setattr(race, "_NOISE", math.inf)
+    assert "Metal refused it" in choose().passed_over["kernel"]
+
+
+def test_the_race_stays_within_the_context(monkeypatch, model):
+    ends = []
+    monkeypatch.setattr(race, "_step_seconds", lambda _, spans: ends.append(spans[-1].end) or 1)
+    race.loss(PagedRunner(model, "portable"), PagedRunner(model, "portable"), 1024)
+    assert max(ends) == 1024
+
+
 def test_any_other_device_error_is_left_to_end_the_worker(monkeypatch, choose):
     def fail(_):
         raise RuntimeError("[METAL] Command buffer execution failed")
@@ -95,5 +118,5 @@ def test_the_race_times_real_steps_with_windows_or_state_and_frees_its_pool(tmp_
 
     model = load(build.write(tmp_path, name))
     slow, quick = Burdened(model, "portable"), PagedRunner(model, "portable")
-    assert "slower than the portable path" in race.loss(slow, quick)
+    assert "slower than the portable path" in race.loss(slow, quick, 4096)
     assert not quick.pool.arrays
