@@ -10,6 +10,8 @@ import msgspec
 
 Message = dict[str, str]
 
+_WHOLE = ("stop", "length")  # some servers report a failure as another finish reason
+
 
 class BenchError(Exception):
     """The benchmark can't go on; the message says why."""
@@ -46,6 +48,16 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
+class Worker(msgspec.Struct):
+    """A model's entry in `/status`, which only Rootstock has."""
+
+    model: str = ""
+    attention: str | None = None
+    peak_memory_bytes: int | None = None
+    guessed: int | None = None
+    accepted: int | None = None
+
+
 _CHUNK = msgspec.json.Decoder(_Chunk)
 
 
@@ -57,7 +69,7 @@ class Reply:
     arrivals: list[float] = field(default_factory=list)  # one for each piece of text
     pieces: list[str] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    finished: bool = False
+    finish_reason: str | None = None
     error: str | None = None
 
     def read(self, data: bytes, now: float) -> None:
@@ -66,15 +78,17 @@ class Reply:
             self.error = f"error event: {chunk.error!r:.200}"
         self.usage = chunk.usage or self.usage
         for choice in chunk.choices or ():
-            self.finished |= choice.finish_reason is not None
+            self.finish_reason = choice.finish_reason or self.finish_reason
             delta = choice.delta
             if delta and (text := delta.content or delta.reasoning_content or delta.reasoning):
                 self.pieces.append(text)
                 self.arrivals.append(now)
 
     def fault(self) -> str | None:
-        if not self.finished:
+        if not self.finish_reason:
             return "the stream ended without a finish reason"
+        if self.finish_reason not in _WHOLE:
+            return f"the finish reason was {self.finish_reason!r:.50}"
         if not self.pieces:
             return "the reply was empty"
         if self.usage.completion_tokens <= 0:
@@ -90,7 +104,8 @@ class Client:
             address = httpx2.URL(self.url)
         except httpx2.InvalidURL:
             address = httpx2.URL()
-        if address.scheme not in ("http", "https") or not address.host:
+        reachable = address.host and 0 <= (address.port or 0) < 1 << 16
+        if address.scheme not in ("http", "https") or not reachable:
             raise BenchError(f"{url!r} is not a server's URL; write it like http://127.0.0.1:8000")
         self._http = httpx2.AsyncClient(
             base_url=address,
@@ -115,18 +130,12 @@ class Client:
             return {}
         return body if isinstance(body, dict) else {}
 
-    async def peak_memory(self) -> int | None:
-        """MLX's peak in the model's worker, weights included. Only Rootstock reports it."""
+    async def worker(self) -> Worker:
         try:
-            workers = (await self.get("/status")).get("workers")
-        except BenchError:
-            return None
-        peaks = (
-            worker.get("peak_memory_bytes")
-            for worker in (workers if isinstance(workers, list) else [])
-            if isinstance(worker, dict) and worker.get("model") == self.model
-        )
-        return next(peaks, None)
+            workers = msgspec.convert((await self.get("/status")).get("workers"), list[Worker])
+        except (BenchError, msgspec.ValidationError):
+            return Worker()
+        return next((worker for worker in workers if worker.model == self.model), Worker())
 
     async def chat(
         self,
@@ -155,7 +164,8 @@ class Client:
                     now = time.perf_counter()
                     *lines, rest = (rest + received).split(b"\n")
                     for line in lines:
-                        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        data = line[5:].strip()
+                        if line.startswith(b"data:") and data not in (b"", b"[DONE]"):
                             reply.read(data, now)
                     on_text(reply)
         except (httpx2.HTTPError, msgspec.DecodeError) as error:

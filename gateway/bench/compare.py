@@ -25,12 +25,12 @@ class Comparison:
     timeout: float
     progress: Callable[[str], None]
 
-    async def on_own_gateway(self, model: str) -> list[Row]:
+    async def on_own_gateway(self, model: str, flags: Sequence[str], *, offline: bool) -> list[Row]:
         reference = ModelRef.parse(model)
-        reference.locate(download=True)  # here, where its progress can be seen
+        reference.locate(download=not offline)  # here, where its progress can be seen
         self.progress(f"Starting a gateway for {reference.name}")
         with tempfile.TemporaryDirectory() as folder:
-            async with launch([*SERVE, model], Path(folder, "gateway.log")) as (url, _):
+            async with launch([*SERVE, *flags, model], Path(folder, "gateway.log")) as (url, _):
                 return await self.on_servers({"rootstock": url}, reference.name)
 
     async def on_servers(

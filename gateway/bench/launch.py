@@ -31,8 +31,12 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
             stderr=output,
             env=environment | {"ROOTSTOCK_HOME": home},
         )
-        # SIGTERM unwinds as Ctrl-C does, or the server would be left running.
-        usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # These unwind as Ctrl-C does, or the server would be left running. nohup's wish holds.
+        usual = {
+            number: signal.signal(number, signal.default_int_handler)
+            for number in (signal.SIGTERM, signal.SIGHUP)
+            if signal.getsignal(number) is not signal.SIG_IGN
+        }
         try:
             while not _listening(port):
                 if process.poll() is not None:
@@ -47,7 +51,8 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-            signal.signal(signal.SIGTERM, usual)
+            for number, handler in usual.items():
+                signal.signal(number, handler)
 
 
 def _listening(port: int) -> bool:

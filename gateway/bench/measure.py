@@ -37,7 +37,12 @@ class Row(msgspec.Struct):
     later_turns_first_token_ms: float | None = None  # the median
     longest_pause_ms: float | None = None  # of a stream, until a newcomer's first token
     stream_ended_early: bool = False  # before that token, so it may have missed a longer pause
-    peak_memory_bytes: int | None = None
+    short_replies: int = 0  # that the model ended in under half of the tokens allowed
+    model: str = ""
+    attention: str | None = None
+    peak_memory_bytes: int | None = None  # MLX's, since the worker started, weights included
+    guessed_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 async def measure(
@@ -80,6 +85,7 @@ async def run(client: Client, server: str, workload: Workload, timeout: float) -
         newcomers.append(await client.chat([{"role": "user", "content": prompt}], options))
 
     errors = set()
+    before = await client.worker()
     started = time.perf_counter()
     try:
         async with asyncio.timeout(timeout), asyncio.TaskGroup() as tasks:
@@ -90,6 +96,7 @@ async def run(client: Client, server: str, workload: Workload, timeout: float) -
     except TimeoutError:
         errors.add(f"not finished after {timeout:g} s")
     seconds = time.perf_counter() - started
+    after = await client.worker()
 
     replies = [reply for history in (*histories, newcomers) for reply in history]
     errors |= {reply.error for reply in replies if reply.error}
@@ -116,7 +123,16 @@ async def run(client: Client, server: str, workload: Workload, timeout: float) -
         inter_token_p50_ms=_percentile_ms(gaps, 50),
         inter_token_p99_ms=_percentile_ms(gaps, 99),
         later_turns_first_token_ms=_percentile_ms(map(_first_token, later), 50),
-        peak_memory_bytes=await client.peak_memory(),
+        short_replies=sum(
+            2 * reply.usage.completion_tokens < workload.options["max_tokens"]
+            for reply in good
+            if reply.finish_reason == "stop"
+        ),
+        model=client.model,
+        attention=after.attention,
+        peak_memory_bytes=after.peak_memory_bytes,
+        guessed_tokens=max(0, (after.guessed or 0) - (before.guessed or 0)),
+        accepted_tokens=max(0, (after.accepted or 0) - (before.accepted or 0)),
     )
     if newcomers and not errors:
         stream, newcomer = good

@@ -20,7 +20,7 @@ _HEADER = [
     "tokens/s",
     "first token ms p50/p95",
     "between ms p50/p99",
-    "peak memory",
+    "peak memory so far",
     "cached",
     "failed",
 ]
@@ -57,7 +57,12 @@ def as_text(rows: Sequence[Row], seed: int) -> str:
         table([row for row in rows if row.workload == name])
         for name in dict.fromkeys(row.workload for row in rows)
     ]
-    return "\n\n".join([*tables, f"Measured from: {facts}; seed {seed}"])
+    served = dict.fromkeys(
+        f"{row.server}: {row.model}" + (f", {row.attention} attention" if row.attention else "")
+        for row in rows
+        if row.model
+    )
+    return "\n\n".join([*tables, "\n".join([*served, f"Measured from: {facts}; seed {seed}"])])
 
 
 def table(rows: Sequence[Row]) -> str:
@@ -71,6 +76,10 @@ def table(rows: Sequence[Row]) -> str:
             notes.append(f"longest pause {number(row.longest_pause_ms)} ms")
         if row.stream_ended_early:
             notes.append("the stream ended before the long prompt's reply; raise --max-tokens")
+        if row.short_replies:
+            notes.append(f"{row.short_replies} replies ended early, which lowers tokens/s")
+        if row.guessed_tokens:
+            notes.append(f"speculation guessed {row.guessed_tokens}, {row.accepted_tokens} rightly")
         lines += [f"  {row.server}: {note}" for note in notes]
     return "\n".join(lines)
 

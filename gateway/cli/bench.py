@@ -6,6 +6,8 @@ from dataclasses import replace
 import click
 
 from gateway.bench.workloads import WORKLOADS, Size
+from gateway.config import API_KEY_VARIABLE
+from protocol.frames import LADDER
 
 _QUICK = Size(prompts=4, max_tokens=32, scale=1 / 8)
 _QUICK_WORKLOADS = ("single", "batch")
@@ -29,7 +31,11 @@ _COUNT = click.IntRange(min=1)
 @click.option("--max-context", type=_COUNT, help="Cut prompts to fit. Default: as servers list it.")
 @click.option("--seed", type=int, help="Default: a new one, so no earlier run's cache can help.")
 @click.option("--timeout", type=_COUNT, default=900, help="Seconds allowed for each workload.")
-@click.option("--api-key", help="Sent to each --url.")
+@click.option("--api-key", envvar=API_KEY_VARIABLE, show_envvar=True, help="Sent to every --url.")
+@click.option("--attention", type=click.Choice(LADDER), help="For its own gateway, as in serve.")
+@click.option("--kv-bits", type=click.Choice(["8", "off"]), help="Likewise.")
+@click.option("--speculate", type=click.Choice(["lookup", "off"]), help="Likewise.")
+@click.option("--offline", is_flag=True, envvar="ROOTSTOCK_OFFLINE", help="Never download.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 def bench(
     model: str | None,
@@ -43,7 +49,9 @@ def bench(
     seed: int | None,
     timeout: int,
     api_key: str | None,
+    offline: bool,
     as_json: bool,
+    **settings: str | None,
 ) -> None:
     """Measure MODEL on a gateway of its own, or OpenAI-style servers side by side.
 
@@ -71,10 +79,13 @@ def bench(
         timeout,
         progress=lambda line: click.echo(line, err=True),
     )
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items() if value]
+    if urls and flags:
+        raise click.UsageError(f"{flags[0]} can't change a running server; leave out --url")
     if urls:
         running = comparison.on_servers({url: url for url in urls}, model, api_key)
     elif model:
-        running = comparison.on_own_gateway(model)
+        running = comparison.on_own_gateway(model, flags, offline=offline)
     else:
         raise click.UsageError("give a MODEL to start, or the --url of a running server")
     try:

@@ -25,7 +25,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(body)
+        self.server.requests.append(body | {"key": self.headers["Authorization"]})
         tokens = sum(2 * len(message["content"].split()) for message in body["messages"])
         usage = {
             "prompt_tokens": tokens,
@@ -41,7 +41,7 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read()  # hang until the client leaves
             return
         stream = "".join(f": ping\r\n\r\ndata: {json.dumps(event)}\r\n\r\n" for event in events)
-        self.wfile.write(f"{stream}data: [DONE]\n\n".encode())
+        self.wfile.write(f"data:\n\n{stream}data: [DONE]\n\n".encode())
 
     def log_message(self, *args):
         pass
@@ -89,6 +89,7 @@ def test_servers_get_the_same_prompts_and_share_a_table(serve):
     assert len(set(asked[0])) == 2 * (1 + 4)
     assert result.stdout.count("3.0 GB") == 4
     assert "mlx-lm 0." in result.stdout
+    assert f"\n{first.url}: m\n" in result.stdout
     assert [line[:5] for line in result.stderr.splitlines()] == ["[1/4]", "[2/4]", "[3/4]", "[4/4]"]
 
 
@@ -119,6 +120,7 @@ def test_a_pause_is_not_vouched_for_if_the_stream_ended_first(serve):
     [
         ((200, [FINISH, USAGE]), "empty"),
         ((200, [TEXT, USAGE]), "without a finish reason"),
+        ((200, [TEXT, {"choices": [{"finish_reason": "abort"}]}, USAGE]), "'abort'"),
         ((200, [TEXT, FINISH]), "no usage"),
         ((200, [TEXT, {"error": {"message": "died"}}, FINISH, USAGE]), "died"),
         ((200, ["not a chunk"]), "Expected `object`"),
@@ -133,6 +135,25 @@ def test_a_bad_reply_is_a_failure_and_earns_no_rate(serve, fault, reason):
     assert reason in row["errors"][0]
 
 
+def test_replies_that_the_model_cut_short_are_pointed_out(serve):
+    server = serve((200, [TEXT, {"choices": [{"finish_reason": "stop"}]}, USAGE]))
+    result = run("--url", server.url, "--workload=batch")
+    assert result.exit_code == 0
+    assert "4 replies ended early" in result.stdout
+
+
+def test_the_key_comes_from_its_variable(serve, monkeypatch):
+    monkeypatch.setenv("ROOTSTOCK_API_KEY", "secret")
+    server = serve()
+    run("--url", server.url, "--workload=single")
+    assert {request["key"] for request in server.requests} == {"Bearer secret"}
+
+
+def test_offline_it_downloads_nothing(monkeypatch):
+    monkeypatch.setenv("ROOTSTOCK_OFFLINE", "1")
+    assert "is not downloaded" in run("nobody/nothing").stderr
+
+
 def test_a_choice_of_models_is_left_to_the_user(serve):
     server = serve(models=("m", "n"))
     assert "name the one to measure" in run("--url", server.url).stderr
@@ -145,5 +166,7 @@ def test_mistakes_get_a_plain_error(tmp_path):
         port = closed.getsockname()[1]
     assert "is the server running?" in run("--url", f"http://127.0.0.1:{port}").stderr
     assert "not a server's URL" in run("--url", "nonsense").stderr
+    assert "not a server's URL" in run("--url", "http://127.0.0.1:99999").stderr
+    assert "leave out --url" in run("--url", f"http://127.0.0.1:{port}", "--kv-bits=8").stderr
     assert "not a model" in run(str(tmp_path)).stderr
     assert "give a MODEL" in run().stderr
