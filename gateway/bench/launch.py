@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from gateway.bench.client import BenchError
@@ -23,7 +23,11 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
         port = placeholder.getsockname()[1]
     # A home of its own: the owner's settings and caches neither help it nor are touched by it.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("ROOTSTOCK_")}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, log.open("wb") as output:
+    with (
+        _signals_interrupt(),
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home,
+        log.open("wb") as output,
+    ):
         process = subprocess.Popen(
             [*command, "--port", str(port)],
             stdin=subprocess.DEVNULL,
@@ -31,12 +35,6 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
             stderr=output,
             env=environment | {"ROOTSTOCK_HOME": home},
         )
-        # These unwind as Ctrl-C does, or the server would be left running. nohup's wish holds.
-        usual = {
-            number: signal.signal(number, signal.default_int_handler)
-            for number in (signal.SIGTERM, signal.SIGHUP)
-            if signal.getsignal(number) is not signal.SIG_IGN
-        }
         try:
             while not _listening(port):
                 if process.poll() is not None:
@@ -51,8 +49,31 @@ async def launch(command: Sequence[str], log: Path) -> AsyncIterator[tuple[str, 
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-            for number, handler in usual.items():
-                signal.signal(number, handler)
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Unwind as Ctrl-C does, at an await, or the server would be left running."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    interrupted = False
+
+    def interrupt() -> None:
+        nonlocal interrupted
+        interrupted = True
+        task.cancel()
+
+    stops = (signal.SIGTERM, signal.SIGHUP)
+    heeded = [stop for stop in stops if signal.getsignal(stop) is not signal.SIG_IGN]  # nohup
+    for stop in heeded:
+        loop.add_signal_handler(stop, interrupt)
+    try:
+        yield
+    finally:
+        for stop in heeded:
+            loop.remove_signal_handler(stop)
+        if interrupted:
+            raise KeyboardInterrupt
 
 
 def _listening(port: int) -> bool:
