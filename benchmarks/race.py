@@ -25,7 +25,7 @@ from gateway.bench.compare import count_prompt
 from gateway.bench.launch import SERVE, launch
 from gateway.bench.measure import Row, measure
 from gateway.bench.workloads import TASK, WORKLOADS, Size
-from protocol.models import weight_files
+from protocol.models import weight_bytes
 from protocol.sizes import format_size
 
 _PEER = "mlx-lm"
@@ -66,7 +66,7 @@ class Race:
 
     @property
     def weights(self) -> int:
-        return sum(file.stat().st_size for file in weight_files(self.model))
+        return weight_bytes(self.model)
 
     async def enter(self, server: str, timeout: float) -> None:
         start = Start(server)

@@ -60,6 +60,14 @@ class ModelRef:
     def is_folder(self) -> bool:
         return self.source.startswith("/")
 
+    @property
+    def repo(self) -> str:
+        return self.source.partition("@")[0]
+
+    @property
+    def revision(self) -> str | None:
+        return self.source.partition("@")[2] or None
+
     def locate(self, *, download: bool) -> Path:
         """The checkpoint's folder. What is already in the Hub cache is used without the network."""
         if self.is_folder:
@@ -71,8 +79,7 @@ class ModelRef:
             if is_complete(folder := self._snapshot(cached=True)):
                 return folder
         if not download:
-            repo = self.source.partition("@")[0]
-            raise ModelNotFound(f"{repo} is not downloaded; get it with `gateway pull`")
+            raise ModelNotFound(f"{self.repo} is not downloaded; get it with `gateway pull`")
         return self.download()
 
     def download(self) -> Path:
@@ -85,10 +92,9 @@ class ModelRef:
     def _snapshot(self, *, cached: bool) -> Path:
         from huggingface_hub import snapshot_download  # slow to import
 
-        repo, _, revision = self.source.partition("@")
         return Path(
             snapshot_download(
-                repo, revision=revision or None, allow_patterns=FILES, local_files_only=cached
+                self.repo, revision=self.revision, allow_patterns=FILES, local_files_only=cached
             )
         )
 
@@ -121,6 +127,11 @@ def hub_errors(source: str) -> Iterator[None]:
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors"))
+
+
+def weight_bytes(folder: Path, adapter: Path | None = None) -> int:
+    files = [*weight_files(folder), *(adapter.glob("adapters.safetensors") if adapter else ())]
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def is_complete(folder: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from protocol.embedders import BATCH_TOKENS, input_limit, token_bytes
 from protocol.frames import LADDER, Attention, Output, Ready
 from protocol.home import home
-from protocol.models import weight_files
+from protocol.models import weight_bytes
 from protocol.sizes import format_size
 from worker import fingerprint
 from worker.cache.geometry import Geometry
@@ -54,7 +54,7 @@ def start(
     if pool_bytes is None:
         weights = model.weight_bytes
         if model.sight:  # its encoder loads at the first image
-            weights = max(weights, sum(file.stat().st_size for file in weight_files(folder)))
+            weights = max(weights, weight_bytes(folder))
         pool_bytes = int(max(0, device.memory_limit() - weights) * _POOL_SHARE)
     geometry = Geometry.fit(
         choice.runner.footprint,

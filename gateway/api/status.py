@@ -32,14 +32,16 @@ async def health(http: Request) -> Response:
 
 async def models(http: Request) -> Response:
     fleet = fleet_of(http.scope)
-    listed = [await _listing(fleet, *each) for each in (await fleet.contexts()).items()]
+    contexts = (await fleet.contexts()).items()
+    listed = await asyncio.to_thread(lambda: [_listing(fleet, *each) for each in contexts])
     return JSONResponse({"object": "list", "data": listed})
 
 
 async def model(http: Request) -> Response:
     fleet = fleet_of(http.scope)
     name = fleet.find(http.path_params["name"]).name
-    return JSONResponse(await _listing(fleet, name, (await fleet.contexts()).get(name)))
+    context = (await fleet.contexts()).get(name)
+    return JSONResponse(await asyncio.to_thread(_listing, fleet, name, context))
 
 
 async def status(http: Request) -> Response:
@@ -88,16 +90,16 @@ def report(fleet: Fleet, model: Model) -> dict[str, Any]:
     }
 
 
-async def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
-    model = fleet.models.get(name)
-    folder = await asyncio.to_thread(fleet.folder, name)
+def _listing(fleet: Fleet, name: str, context: int | None) -> dict[str, Any]:
+    """It reads the disk, so call it in a thread."""
+    model, found = fleet.models.get(name), fleet.locate(name)
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "rootstock",
-        "kind": await asyncio.to_thread(fleet.kind, name),
-        "vision": folder is not None and await asyncio.to_thread(takes_images, folder),
+        "kind": found and found.kind,
+        "vision": found is not None and takes_images(found.folder),
         "state": model.state if model else "unloaded",
         "context_length": context,
         "max_model_len": context,  # vLLM's name, which some clients look for

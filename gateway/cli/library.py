@@ -15,7 +15,7 @@ from gateway.cli.client import Client, NoGateway, local_settings, model_path, pa
 from gateway.cli.output import json_option, note, print_json, print_table, size
 from gateway.config import Settings
 from gateway.errors import StartupError
-from protocol.models import ModelRef
+from protocol.models import ModelRef, weight_bytes
 from protocol.sizes import format_size
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def complete_model(_: click.Context, __: click.Parameter, start: str) -> list[st
 def _named() -> dict[str, str]:
     """The source of each model that the service or the settings file names."""
     settings = local_settings()
-    return {ref.name: ref.source.partition("@")[0] for ref in (*settings.models, *settings.listed)}
+    return {ref.name: ref.repo for ref in (*settings.models, *settings.listed)}
 
 
 @click.command()
@@ -53,7 +53,7 @@ def pull(model: ModelRef) -> None:
 
     if model.is_folder:
         raise click.ClickException(f"{model.source} is a folder; `gateway serve` takes it as it is")
-    settings, repo = local_settings(), model.source.partition("@")[0]
+    settings, repo = local_settings(), model.repo
     shards = download.shards(model)
     total, present = sum(s.size for s in shards), sum(s.present for s in shards)
     budget = settings.memory or machine_budget()
@@ -125,12 +125,9 @@ def ls(client: Client, as_json: bool) -> None:
 
 
 def _on_disk() -> dict[str, dict[str, Any]]:
-    from gateway.fleet.weights import weight_bytes
-    from protocol.embedders import kind_of
-
     return {
-        entry.name: _row(entry.name, kind_of(entry.folder))
-        | {"size_bytes": weight_bytes(entry.folder, None), "folder": str(entry.folder)}
+        entry.name: _row(entry.name, entry.kind)
+        | {"size_bytes": weight_bytes(entry.folder), "folder": str(entry.folder)}
         for entry in local_catalog(local_settings()).entries()
     }
 

@@ -20,8 +20,7 @@ from gateway.cli.library import local_catalog
 from gateway.config import Settings
 from gateway.fleet import headroom
 from gateway.fleet.catalog import Entry
-from gateway.fleet.weights import weight_bytes
-from protocol.models import ModelNotFound, ModelRef
+from protocol.models import ModelNotFound, ModelRef, weight_bytes
 from protocol.sizes import format_size
 
 Finding = tuple[str, Literal["ok", "warn", "fail"], str]

@@ -11,10 +11,10 @@ from gateway.errors import Unavailable
 from gateway.fleet.catalog import Entry
 from gateway.fleet.estimate import CacheCost, cache_cost
 from gateway.fleet.headroom import installed
-from gateway.fleet.weights import float_size, weight_bytes
-from protocol.embedders import BATCH_TOKENS, input_limit, kind_of, token_bytes
+from gateway.fleet.weights import float_size
+from protocol.embedders import BATCH_TOKENS, input_limit, token_bytes
 from protocol.frames import PAGE_SIZE
-from protocol.models import read_json, stated_context
+from protocol.models import read_json, stated_context, weight_bytes
 from protocol.sizes import format_size
 
 log = logging.getLogger(__name__)
@@ -122,7 +122,7 @@ class _Needs:
         self._context = min(stated_context(config), cap)
         # Four full contexts, or enough for a batch where the context is short.
         self._most_tokens = 4 * max(self._context, 8192)
-        if kind_of(entry.folder) != "generation":  # no cache: its pool holds a batch's activations
+        if entry.kind != "generation":  # no cache: its pool holds a batch's activations
             self._given_pool, self._cost = None, CacheCost(token_bytes(config))
             self._context = min(input_limit(entry.folder), cap)
             self._most_tokens = max(self._context, BATCH_TOKENS)

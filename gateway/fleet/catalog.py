@@ -8,6 +8,8 @@ from pathlib import Path
 
 from gateway.config import ModelSettings, Settings
 from gateway.fleet import hub_cache
+from protocol.embedders import kind_of
+from protocol.frames import Kind
 from protocol.models import ModelNotFound, ModelRef
 
 log = logging.getLogger(__name__)
@@ -20,6 +22,10 @@ class Entry:
     at_start: bool  # it is named on the command line, or pinned
     settings: ModelSettings
     disk_cache: int = 0  # the cap that all models share
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.folder)
 
 
 class Catalog:

@@ -40,10 +40,10 @@ class Shard:
 
 
 def shards(ref: ModelRef) -> list[Shard]:
-    repo, _, revision = ref.source.partition("@")
+    repo = ref.repo
     with hub_errors(ref.source):
         # First, as it fails at once without a network, where a listing is retried for long.
-        commit = hub.model_info(repo, revision=revision or None, timeout=_ANSWER_SECONDS).sha
+        commit = hub.model_info(repo, revision=ref.revision, timeout=_ANSWER_SECONDS).sha
         tree = [*hub.list_repo_tree(repo, revision=commit, recursive=True)]
     files = {file.path: file for file in tree if isinstance(file, RepoFile)}
     wanted = filter_repo_objects(files, allow_patterns=FILES)

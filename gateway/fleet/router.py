@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from pathlib import Path
 
 from gateway.config import Settings
 from gateway.errors import Invalid, NoSuchModel, Unavailable, quote
@@ -17,7 +16,6 @@ from gateway.fleet.model import Model
 from gateway.fleet.supervisor import Supervisor
 from gateway.fleet.worker import Worker
 from protocol import frames
-from protocol.embedders import kind_of
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +63,9 @@ class Fleet:
             )
         return model
 
-    def kind(self, name: str) -> frames.Kind | None:
-        if model := self._known(name):
-            return model.kind
-        folder = self.folder(name)
-        return kind_of(folder) if folder else None
-
-    def folder(self, name: str) -> Path | None:
-        found = self._known(name) or self._catalog.find(name)
-        return found.folder if found else None
+    def locate(self, name: str) -> Model | Entry | None:
+        """Unlike `find`, this starts no supervisor."""
+        return self._known(name) or self._catalog.find(name)
 
     def find(self, name: str | None) -> Model:
         """The model of that name or alias. With no name, the only one that generates."""
@@ -163,7 +155,7 @@ class Fleet:
         names = [*(ref.name for ref in self._settings.models), *self._guests]
         names = names or [ref.name for ref in self._settings.listed] or self._names()
         if len(names) > 1:
-            names = [name for name in names if self.kind(name) == kind]
+            names = [name for name in names if (found := self.locate(name)) and found.kind == kind]
         if len(names) != 1:
             raise Invalid(f"`model` is missing; {self._served()}", param="model")
         return names[0]

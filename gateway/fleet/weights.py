@@ -17,11 +17,6 @@ class _Tensor(msgspec.Struct):
     data_offsets: tuple[int, int] = (0, 0)
 
 
-def weight_bytes(folder: Path, adapter: Path | None) -> int:
-    files = [*weight_files(folder), *(adapter.glob("adapters.safetensors") if adapter else ())]
-    return sum(file.stat().st_size for file in files if file.is_file())
-
-
 def float_size(folder: Path) -> int:
     """The bytes of the float that the model computes in. config.json often names another."""
     sizes: Counter[int] = Counter()

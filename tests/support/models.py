@@ -39,6 +39,14 @@ LLAMA = {
     "vocab_size": 320,
     "eos_token_id": EOS,
 }
+GATED_DELTA = {  # in every other layer
+    "full_attention_interval": 2,
+    "linear_num_value_heads": 2,
+    "linear_num_key_heads": 2,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+}
 
 
 def write_tokenizer(folder, vocab_size=LLAMA["vocab_size"], template=TEMPLATE):

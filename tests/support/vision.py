@@ -14,7 +14,7 @@ from PIL import Image
 from tokenizers import AddedToken, Tokenizer
 
 from protocol.vision import SIGHTS
-from tests.support.models import EOS, LLAMA, write_tokenizer
+from tests.support.models import EOS, GATED_DELTA, LLAMA, write_tokenizer
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct@d039ab0d4b9311b617e8ffec1d06c8464364aeb3"
 
@@ -39,12 +39,7 @@ _MROPE = {"rope_type": "default", "mrope_section": [4, 2, 2], "mrope_interleaved
 _EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _EXPERTS["norm_topk_prob"] = True
 _LINEAR = {
-    "full_attention_interval": 2,
-    "linear_num_value_heads": 2,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "linear_conv_kernel_dim": 4,
+    **GATED_DELTA,
     "rope_parameters": _MROPE | {"rope_theta": 100.0, "partial_rotary_factor": 0.5},
 }
 _GEMMA = {"sliding_window": 48, "sliding_window_pattern": 2, "tie_word_embeddings": True}

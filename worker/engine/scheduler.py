@@ -229,7 +229,7 @@ class Scheduler:
                 span = self._advance(sequence, self._cut(sequence, min(size, room)))
                 plan.prefills.append((sequence, span))
                 budget -= self.pace.work(span.start, span.end)
-                room -= span.end - span.start
+                room -= span.count
 
     def _cut(self, sequence: Sequence, size: int) -> int:
         """End a chunk at the next mark, else at a page boundary, else at the prompt's end."""

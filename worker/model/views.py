@@ -106,7 +106,7 @@ class Single(View):
         return layer.unpack(extent.read(heads_first(keys)), extent.read(heads_first(values)))
 
     def mask(self, layer: KVLayer, window: int | None, as_array: bool) -> Mask:
-        count = self._span.end - self._span.start
+        count = self._span.count
         before = self._span.start - _first_seen(self._span.start, layer.window)
         if (window and before + count > window) or (as_array and count > 1):
             return create_causal_mask(count, before, window_size=window)  # type: ignore[no-any-return]

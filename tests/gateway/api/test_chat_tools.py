@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests.support.dialects import CITY
 from tests.support.formats import TEMPLATES
 from tests.support.gateway import Gateway
-from tests.support.models import write_model
+from tests.support.models import GATED_DELTA, write_model
 from tests.support.puppet import write_puppet
 
 LINES = [f"line{n};" for n in range(200)]
@@ -30,22 +31,11 @@ SCRIPTS = {  # the first to use a marker has its special token, which a budget n
 HYBRID = {
     "model_type": "qwen3_next",
     "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "linear_num_value_heads": 2,
-    "linear_num_key_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "linear_conv_kernel_dim": 4,
+    **GATED_DELTA,
     "partial_rotary_factor": 0.5,
     "mlp_only_layers": [0, 1],
     **dict.fromkeys(["num_experts", "num_experts_per_tok", "decoder_sparse_step"], 1),
     **dict.fromkeys(["shared_expert_intermediate_size", "moe_intermediate_size"], 32),
-}
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Oslo", "Lima"]}},
-    "required": ["city"],
-    "additionalProperties": False,
 }
 TOOLS = [
     {"type": "function", "function": {"name": "weather", "parameters": CITY}},
