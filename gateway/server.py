@@ -37,7 +37,6 @@ _OPEN_FILES = 10_240  # macOS starts a process with 256, and allows this many
 def run(settings: Settings, log_file: Path | None = None) -> None:
     logs.set_up(log_file)
     logging.getLogger("uvicorn.error").addFilter(_is_news)
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it would warn that torch is absent
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if settings.offline:

@@ -1,5 +1,6 @@
 """The `gateway` command. Each subcommand imports its work when run, so that help is instant."""
 
+import os
 from typing import Any
 
 import click
@@ -73,3 +74,4 @@ class _Commands(click.Group):
 @click.version_option(None, "-v", "--version", package_name="mlx-rootstock", prog_name="Rootstock")
 def main() -> None:
     """Rootstock serves language models on MLX, behind OpenAI's and Anthropic's APIs."""
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # read once, when the Hub's client is imported

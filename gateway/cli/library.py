@@ -45,7 +45,6 @@ def pull(model: ModelRef) -> None:
     MODEL is org/repo, org/repo@REVISION, or the bare name of a repo in mlx-community. Pull again to
     resume a download that was cut short. A running gateway serves the model at once.
     """
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it would log each retry
     from gateway.fleet import download, hub_cache
     from gateway.fleet.budget import TooBig, machine_budget, reserve

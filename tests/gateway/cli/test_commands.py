@@ -16,6 +16,12 @@ def test_the_version_is_the_packages(call):
     assert importlib.metadata.version("mlx-rootstock") in call("--version").stdout
 
 
+def test_every_command_turns_the_hubs_telemetry_off(call):
+    assert "HF_HUB_DISABLE_TELEMETRY" not in os.environ
+    call("bench")
+    assert os.environ["HF_HUB_DISABLE_TELEMETRY"] == "1"
+
+
 def test_tab_completes_commands_and_models(call, run, user):
     assert "_GATEWAY_COMPLETE=zsh_complete" in call("completion", "zsh").stdout
     (user / "hf" / "hub" / "models--org--small").mkdir(parents=True)
