@@ -21,26 +21,26 @@ _POOL = 1 << 30
 
 # Fixed here, so that the figure can be repeated. Not a famous text, which a model would recite.
 _TEXT = """\
-The ferry left the island at six, before the bakery had opened, and Marta had to cross on an empty \
-stomach. She carried two crates of apple cuttings, wrapped in wet sacking, and a notebook in which \
-her grandfather had listed every tree in the old orchard. Most of those trees were gone now. A \
-storm had taken the north row, and the rest had been left too long without pruning. But eleven \
-varieties still bore fruit, and three of them grew nowhere else.
+An apple does not come true from seed, so the only way to keep a variety is to join a piece of it \
+to the roots of another tree. The cuttings are taken in the middle of winter, while the buds are \
+still closed, and are kept wrapped in wet sacking in a cold shed. If they are taken too late, the \
+buds open before the joint has healed, and half of them will fail.
 
-On the mainland she was met by a nurseryman called Oskar, who looked at the cuttings for a long \
-time and said that they had been taken too late in the winter. Half would fail, he thought, and \
-perhaps more. He explained that an apple does not come true from seed, so the only way to keep a \
-variety is to join a piece of it to the roots of another tree. The cut must be clean, the two \
-green layers under the bark must touch, and the joint must be bound tightly and kept from drying.
+The roots matter as much as the fruit. A dwarfing rootstock makes a tree that can be picked from \
+the ground and bears in its third year, but it needs a stake for all of its life and gives up \
+quickly in poor soil. A vigorous one may take ten years to bear, and then stand for a century. \
+Old orchards were planted on the second kind, because sheep had to graze beneath them.
 
-They worked in his shed until dark. Marta read the names from the notebook, Oskar made the cuts, \
-and his daughter wrote the labels. By the end of the day there were ninety grafts standing in \
-buckets of damp sand. Marta missed the last ferry and slept on a bench beside the stove.
+The work itself is done in early spring, with a very sharp knife. Both pieces are cut at the same \
+long slant, and a tongue is split in each so that they hold together. The two green layers under \
+the bark must touch on one side at least. The joint is then bound tightly, sealed with wax to \
+keep it from drying, and stood in a bucket of damp sand with its label.
 
-In May a letter reached the island. Fifty-two of the ninety grafts had come into leaf, Oskar \
-wrote, and among them were all three of the varieties that grew nowhere else. He asked whether \
-she wanted the young trees back in the autumn, or whether the north row should wait another year. \
-Marta opened her grandfather's notebook, turned to the first empty page, and began a new list.
+By May it is plain which grafts have taken, since those come into leaf and the others shrivel. \
+Any shoot that grows from below the joint must be rubbed off, or the rootstock will feed it in \
+place of the cutting. The binding is slit in summer, before it bites into the bark. In the autumn \
+the young trees are planted out, with the joint well clear of the ground, so that the upper part \
+can never put down roots of its own.
 """
 
 
