@@ -26,6 +26,8 @@ _ENVIRONMENT = {
     "MLX_CUDA_GRAPH_CACHE_SIZE": "8192",
     "MLX_CUDA_SDPA_CACHE_SIZE": "8192",
     "MLX_CUDA_CONV_CACHE_SIZE": "8192",
+    # MLX rebuilds its graphs at each step, which takes longer than launching their kernels.
+    "MLX_USE_CUDA_GRAPHS": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
 }

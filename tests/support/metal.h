@@ -1,7 +1,7 @@
 // As much of Metal, and of MLX's prelude, as the kernels use, for a C++ compiler.
 //
-// Each thread of a SIMD group is a fiber. One that calls simd_sum waits there until every other has
-// either called it too or returned, and all get the sum over those that called.
+// Each thread of a SIMD group is a fiber. One that shuffles waits there until every other has
+// either shuffled too or returned. What it reads from one that has returned is NaN.
 
 #include <setjmp.h>
 #include <stddef.h>
@@ -9,6 +9,7 @@
 #include <ucontext.h>
 
 typedef unsigned int uint;
+typedef unsigned short ushort;
 struct uint3 {
   uint x, y, z;
 };
@@ -47,7 +48,7 @@ struct Lane {
 static Lane lanes[WIDTH];
 static uint current;
 static jmp_buf scheduler;
-static float total;
+static float offers[WIDTH];
 static void (*body)(uint3 position, uint lane);
 
 // Switching by jumps, because swapcontext makes a system call each time.
@@ -81,12 +82,12 @@ __attribute__((noinline)) static void start(uint lane) {
 static void run_simd_group(uint width) {
   for (bool waiting = true; waiting;) {
     waiting = false;
-    float sum = 0;
     for (uint lane = 0; lane < width; lane++) {
       if (lanes[lane].running) resume(lane);
-      if (lanes[lane].running) sum += lanes[lane].offered, waiting = true;
+      waiting |= lanes[lane].running;
     }
-    total = sum;
+    for (uint lane = 0; lane < WIDTH; lane++)
+      offers[lane] = lanes[lane].running ? lanes[lane].offered : __builtin_nanf("");
   }
 }
 
@@ -118,10 +119,10 @@ namespace metal {
 
 inline float max(float a, float b) { return a > b ? a : b; }
 
-inline float simd_sum(float value) {
+inline float simd_shuffle_xor(float value, ushort mask) {
   shim::lanes[shim::current].offered = value;
   shim::pause();
-  return shim::total;
+  return shim::offers[shim::current ^ mask];
 }
 
 namespace fast {

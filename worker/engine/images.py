@@ -79,7 +79,7 @@ class Images:
         # Gemma 4 looks each id up again for every layer, and expects 0 under an image.
         tokens = [0 if t >= FIRST_ID else t for t in sequence.tokens[span.start : span.end]]
         with inlaid(self._module, span, sequence.tiles, features):
-            runner.prefill(span, tokens)
+            runner.prefill([(span, tokens)])
         return seconds
 
     def _expand(self, request: Generate) -> Iterator[Expanded | None]:

@@ -70,11 +70,13 @@ class Scheduler:
             self._stop(sequence)
 
     def plan(self, guesses: dict[Sequence, list[int]]) -> Plan:
-        plan = Plan()
+        plan, capacities = Plan(), self.store.capacities
         for sequence in self.decoding:
             self._make_room(sequence)
         self._admit()
-        self._plan_prefills(plan)
+        # Growing the pool pauses the streams about as long as a prefill does, so never do both.
+        if self.store.capacities == capacities or not self.decoding:
+            self._plan_prefills(plan)
         for sequence in self.decoding:
             plan.decodes.append((sequence, self._plan_decode(sequence, guesses.get(sequence, []))))
         return plan

@@ -147,14 +147,15 @@ class Engine:
 
     def _prefill(self, prefills: Work) -> None:
         began, work = time.perf_counter(), 0.0
+        prefills = [(sequence, span) for sequence, span in prefills if sequence.lease is span.lease]
+        self._runner.prefill(
+            [(span, seq.tokens[span.start : span.end]) for seq, span in prefills if not seq.tiles]
+        )
         for sequence, span in prefills:
-            if sequence.lease is span.lease:
-                if self._images and sequence.tiles:
-                    began += self._images.prefill(self._runner, sequence, span)
-                else:
-                    self._runner.prefill(span, sequence.tokens[span.start : span.end])
-                self.scheduler.commit(sequence, span)
-                work += Pace.work(span.start, span.end)
+            if self._images and sequence.tiles:
+                began += self._images.prefill(self._runner, sequence, span)
+            self.scheduler.commit(sequence, span)
+            work += Pace.work(span.start, span.end)
         device.wait()
         self.scheduler.pace.record(work, time.perf_counter() - began)
         self._report([])

@@ -15,6 +15,7 @@ from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear
 
 from worker.model import device
+from worker.model.kernels import linear
 
 _KINDS = (Linear, QuantizedLinear)
 
@@ -38,7 +39,8 @@ class _Product:
 
     def part(self, index: int, x: mx.array) -> mx.array:
         if x is not self._input or index not in self._outputs:
-            parts = mx.split(self._whole(x), self._cuts[:-1], axis=-1)
+            ready = linear.split(self._whole, x, self._cuts)
+            parts = ready or mx.split(self._whole(x), self._cuts[:-1], axis=-1)
             self._input, self._outputs = x, dict(enumerate(parts))
         output = self._outputs.pop(index)
         if not self._outputs:  # a lazy array kept past its step could make a write copy the pool

@@ -1,7 +1,7 @@
 """The three paged rungs: `portable`, `kernel`, and the kernel inside `mx.compile`."""
 
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import cast
 
@@ -12,13 +12,13 @@ from protocol.frames import PAGE_SIZE, Attention
 from worker.cache.geometry import pages_for
 from worker.model import device, groups, numbering, rotary, states
 from worker.model.attention import attending
-from worker.model.kernels import delta
+from worker.model.kernels import delta, linear
 from worker.model.layout import Layout, Unsupported
 from worker.model.load import Model
 from worker.model.pool import Pool
 from worker.model.runner import Runner
-from worker.model.span import Span
-from worker.model.views import LayerCache, Ragged, Single, View
+from worker.model.span import Chunk, Span
+from worker.model.views import LayerCache, Packed, Ragged, Single, View
 
 Arrays = list[mx.array]
 
@@ -48,15 +48,25 @@ class PagedRunner(Runner):
         self.gathers = not mask_rank or self._rehearse()
         fused = all(item.shape[-1] <= 128 for item in self.layout.unpacked)
         super().__init__(model, fused=fused and device.on_gpu() and not self.gathers)
+        self._widest = max((item.nbytes for item in self.layout.unpacked), default=0)
+        # On CUDA a pass of one chunk takes as long to encode as to run.
+        self.max_packed = self.max_chunk * (3 if device.on_cuda() else 1)
 
     def reserve(self, pages: int, window_pages: int) -> None:
         if self.pool.grow(pages, window_pages):
             self._compiled = mx.compile(self._ragged)  # drop the traces of the old size
 
-    def prefill(self, span: Span, tokens: list[int]) -> None:
-        self._single(span, mx.array(tokens))
-        device.wait()  # for the chunk before, which ran while this one was built
-        self.launch()
+    def prefill(self, chunks: list[Chunk]) -> None:
+        most = 0 if self.gathers or self.layout.states else self.max_packed
+        for group in groups.packed(chunks, most, self._widest, self.score_bytes):
+            spans = [span for span, _ in group]
+            tokens = mx.array([token for _, own in group for token in own])
+            if len(spans) == 1:
+                self._single(spans[0], tokens)
+            else:
+                self._packed(spans, tokens)
+            device.wait()  # for the pass before, which ran while this one was built
+            self.launch()
 
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
         if len(tokens) > len(spans) and not (
@@ -90,8 +100,8 @@ class PagedRunner(Runner):
                 by_count[span.count][row] = span.end
         for count, lengths in by_count.items():
             if self.gathers or (count > 1 and self._path == "portable"):
-                widest = max((item.nbytes for item in self.layout.unpacked), default=0)
-                passes += groups.by_length(lengths, self.footprint.full, widest, self._weight_bytes)
+                sizes = self.footprint.full, self._widest, self._weight_bytes
+                passes += groups.by_length(lengths, *sizes)
             else:
                 passes.append(list(lengths))
         return passes
@@ -147,6 +157,12 @@ class PagedRunner(Runner):
         self._unevaluated = states.deal([span], after)
         return logits
 
+    def _packed(self, spans: list[Span], tokens: mx.array) -> None:
+        size = self.pool.page_size
+        _, tables = self._locate(spans, len(spans), pages_for(max(s.end for s in spans), size))
+        view = Packed(self.pool.arrays, size, tables, self._mask_rank, spans)
+        self._forward(view, tokens[:, None], None)
+
     def _ragged(
         self,
         tokens: mx.array,
@@ -169,8 +185,12 @@ class PagedRunner(Runner):
     ) -> tuple[mx.array, Arrays]:
         # Fresh handles, as some models assign into their state, which a checkpoint may share.
         caches = self.layout.build(partial(LayerCache, view), before and [a[:] for a in before])
-        fast = self._path != "portable" and device.on_cuda()
-        with attending(view), delta.in_use() if fast else nullcontext():
+        with attending(view), ExitStack() as kernels:
+            if device.on_cuda():
+                kernels.enter_context(linear.flat_rows())
+            if device.on_cuda() and self._path != "portable":
+                kernels.enter_context(delta.in_use())
+                kernels.enter_context(linear.in_use())
             logits = cast(mx.array, self._module(tokens, cache=caches))
         return logits, list(Layout.states_in(caches))
 

@@ -10,7 +10,7 @@ import mlx.core as mx
 from protocol.frames import PAGE_SIZE, Attention
 from worker.cache.geometry import pages_for
 from worker.cache.lease import Lease
-from worker.model import device, race
+from worker.model import device, race, sampler
 from worker.model.kernels import decode
 from worker.model.layout import Unsupported
 from worker.model.load import Model
@@ -80,7 +80,7 @@ def choose(
             continue
         if not verdict.fault:
             if device.on_gpu():  # kernels compile at first use; this pool may exceed the cap
-                _run(PagedRunner(model, path, verdict.mask_rank), trial, 1)
+                sampler.warm_up(_run(PagedRunner(model, path, verdict.mask_rank), trial, 1)[0])
             runner = PagedRunner(model, path, verdict.mask_rank)
             if verdict.unbatched:
                 passed_over[path] = f"in use, but one row at a time: {verdict.unbatched}"
@@ -163,13 +163,15 @@ def _run(runner: Runner, trial: Trial, steps: int) -> mx.array:
     def token(row: int, position: int) -> int:
         return (100 + 37 * row + 11 * position) % runner.vocab_size
 
-    leases = []
+    leases, chunks = [], []
     for row, ends in enumerate(trial.prompts):
         table = array("i", range(1 + row, 1 + rows * pages, rows))
         leases.append(Lease(table, table))
         for start, end in zip((0, *ends), ends, strict=False):
             tokens = [token(row, position) for position in range(start, end)]
-            runner.prefill(Span(leases[row], start, end), tokens)
+            chunks.append((Span(leases[row], start, end), tokens))
+    runner.prefill(chunks[:1])  # one alone, and the rest in one pass where the model allows
+    runner.prefill(chunks[1:])
     found = []
     for step in range(steps):
         starts = [ends[-1] + step for ends in trial.prompts]

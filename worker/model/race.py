@@ -34,7 +34,7 @@ def loss(kernel: PagedRunner, portable: PagedRunner, context: int) -> str:
     lease = Lease(array("i", range(1, 1 + pages)), window_table)
     try:
         # Pages take as long to read whatever they hold, but a recurrent state has to exist.
-        kernel.prefill(Span(lease, 0, SETTLING_TOKENS), [0] * SETTLING_TOKENS)
+        kernel.prefill([(Span(lease, 0, SETTLING_TOKENS), [0] * SETTLING_TOKENS)])
         device.wait()
         _step_seconds(kernel, [Span(replace(lease), SETTLING_TOKENS, SETTLING_TOKENS + 1)])
         return _first_loss(kernel, portable, lease, context)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from worker.cache.geometry import Footprint
 from worker.model import device
 from worker.model.load import Model
-from worker.model.span import Span
+from worker.model.span import Chunk, Span
 
 
 class Runner(ABC):
@@ -26,8 +26,8 @@ class Runner(ABC):
         """Make sure that this many pages exist in each pool."""
 
     @abstractmethod
-    def prefill(self, span: Span, tokens: list[int]) -> None:
-        """Start to compute the span into the cache, with no logits. Wait before a `launch`."""
+    def prefill(self, chunks: list[Chunk]) -> None:
+        """Start to compute these into the cache, with no logits. Wait before a `launch`."""
 
     @abstractmethod
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:

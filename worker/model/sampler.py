@@ -8,7 +8,7 @@ import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
 
-from protocol.frames import MAX_TOP_LOGPROBS, Generate, Logprobs
+from protocol.frames import MAX_TOP_LOGPROBS, Generate, Logprobs, Sampling
 from worker.model import device
 
 _NO_TOKEN = -1
@@ -142,6 +142,14 @@ def sample(logits: mx.array, choosers: list[Chooser | None]) -> Sampled:
         row: chooser.logprobs for row, chooser in live.items() if chooser.logprobs is not None
     }
     return Sampled(tokens, logits, asking)
+
+
+def warm_up(logits: mx.array) -> None:
+    """Compile the usual draws' kernels now: on CUDA that can take most of a minute."""
+    for top_p in (1, 0.5):
+        request = Generate(0, [0], 1, Sampling(temperature=1, top_p=top_p))
+        for rows in (logits[:1], logits):
+            sample(rows, [Chooser(request, logits.shape[-1])] * len(rows)).read()
 
 
 def next_inputs(previous: Sampled | None, rows: list[int | None], known: list[int]) -> mx.array:

@@ -62,8 +62,11 @@ def _padded(
 
 
 def _pad(array: mx.array, before: int, after: int) -> mx.array:
-    # Tokens first, as they come; strides are part of a shape, so always lay them out alike.
-    tokens_first = array.transpose(0, 2, 1, 3)
-    if before or after:
-        tokens_first = mx.pad(tokens_first, [(0, 0), (before, after), (0, 0), (0, 0)])
-    return tokens_first.flatten().reshape(tokens_first.shape).transpose(0, 2, 1, 3)
+    """Even by nothing: strides are part of a shape, and this always lays an array out alike."""
+    widths = [(0, 0), (0, 0), (before, after), (0, 0)]
+    return mx.pad(array, widths, constant_values=_zero(array.dtype))
+
+
+@cache
+def _zero(dtype: mx.Dtype) -> mx.array:
+    return mx.array(0, dtype)

@@ -27,3 +27,6 @@ class Span:
     def blank(cls) -> "Span":
         """A first token that belongs to nobody."""
         return cls(Lease(array("i", [SCRATCH]), array("i", [SCRATCH])), 0, 1)
+
+
+Chunk = tuple[Span, list[int]]  # some of a prompt, and its tokens

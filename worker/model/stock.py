@@ -10,7 +10,7 @@ from worker.cache.geometry import Footprint
 from worker.model import device, rotary
 from worker.model.load import Model
 from worker.model.runner import Runner
-from worker.model.span import Span
+from worker.model.span import Chunk, Span
 
 _SIZING_TOKENS = 256  # mlx-lm's caches grow by this many
 
@@ -38,10 +38,11 @@ class StockRunner(Runner):
     def reserve(self, pages: int, window_pages: int) -> None:
         pass
 
-    def prefill(self, span: Span, tokens: list[int]) -> None:
-        self._forward(span, mx.array(tokens))
-        mx.eval(_arrays(span.lease.state))
-        device.wait()
+    def prefill(self, chunks: list[Chunk]) -> None:
+        for span, tokens in chunks:
+            self._forward(span, mx.array(tokens))
+            mx.eval(_arrays(span.lease.state))
+            device.wait()
 
     def decode(self, spans: list[Span], tokens: mx.array) -> mx.array:
         rows = [self._forward(span, tokens[row : row + 1]) for row, span in enumerate(spans)]

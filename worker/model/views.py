@@ -1,8 +1,9 @@
-"""The pool as one forward pass sees it: one sequence's chunk, or a ragged batch of decodes."""
+"""The pool as one forward pass sees it: one chunk, several, or a ragged batch of decodes."""
 
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache, cached_property
+from itertools import accumulate
 
 import mlx.core as mx
 import numpy as np
@@ -120,10 +121,12 @@ class Single(View):
         scale: float,
         mask: Mask,
         sinks: mx.array | None,
-    ) -> mx.array | None:
+    ) -> mx.array:
         if isinstance(mask, str) and shapes.plans_each_shape(queries):
             return shapes.causal_attention(queries, keys, values, scale, sinks)
-        return None
+        return mx.fast.scaled_dot_product_attention(
+            queries, keys, values, scale=scale, mask=mask, sinks=sinks
+        )
 
 
 class Ragged(View):
@@ -216,6 +219,16 @@ class Ragged(View):
         self._attended.add(id(keys))
         layer = fetched[2]
         window = min(filter(None, [layer.window, made and made[1]]), default=None)
+        return self._from_pages(queries, layer, window, scale, sinks)
+
+    def _from_pages(
+        self,
+        queries: mx.array,
+        layer: KVLayer,
+        window: int | None,
+        scale: float,
+        sinks: mx.array | None,
+    ) -> mx.array:
         keys, values = self.arrays[layer.first : layer.first + 2]
         sliding = bool(layer.window)
         if self._extents is None:
@@ -229,6 +242,47 @@ class Ragged(View):
     @cached_property
     def _ends(self) -> mx.array:
         return self._positions + 1
+
+
+class Packed(Ragged):
+    """The chunks of several prompts, with no padding. To the model each token is a row of a decode
+    batch, at its own position; only attention sees them as chunks again.
+    """
+
+    def __init__(
+        self,
+        arrays: list[mx.array],
+        page_size: int,
+        tables: list[mx.array],
+        mask_rank: int,
+        spans: list[Span],
+    ) -> None:
+        counts = [span.count for span in spans]
+        offsets = np.concatenate([np.arange(s.start, s.end, dtype=np.int32) for s in spans])
+        owners = mx.array(np.repeat(np.arange(len(spans)), counts))
+        tables = [table[owners] for table in tables]  # like the padded keys, never computed
+        super().__init__(arrays, page_size, mx.array(offsets), tables, 1, mask_rank, None)
+        self._chunks = [Single(arrays, page_size, span) for span in spans]
+        self._cuts = list(accumulate(counts[:-1]))
+
+    def new_slots(self, sliding: bool) -> mx.array:
+        return mx.concatenate([chunk.new_slots(sliding) for chunk in self._chunks], axis=1).T
+
+    def _from_pages(
+        self,
+        queries: mx.array,
+        layer: KVLayer,
+        window: int | None,
+        scale: float,
+        sinks: mx.array | None,
+    ) -> mx.array:
+        outputs = []
+        parts = mx.split(queries.swapaxes(0, 2), self._cuts, axis=2)
+        for chunk, own in zip(self._chunks, parts, strict=True):
+            keys, values = chunk.fetch(layer)
+            mask = chunk.mask(layer, window, as_array=False)
+            outputs.append(chunk.attend(own, keys, values, scale, mask, sinks).swapaxes(0, 2))
+        return mx.concatenate(outputs)
 
 
 def _extents(spans: list[Span], page_size: int) -> Callable[[bool, int | None], list[Extent]]:

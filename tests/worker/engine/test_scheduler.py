@@ -89,9 +89,10 @@ class IntegerRunner:
             span.snapshot = lease.state if span.wants_snapshot else None
         return say(footprint, *seen, lease.state)
 
-    def prefill(self, span, tokens):
-        self.prefilled += len(tokens)
-        self._run(span, tokens)
+    def prefill(self, chunks):
+        for span, tokens in chunks:
+            self.prefilled += len(tokens)
+            self._run(span, tokens)
 
     def decode(self, spans, tokens):
         said, tokens = [], iter(tokens.tolist())

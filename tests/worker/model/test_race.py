@@ -65,8 +65,8 @@ def test_a_loss_steps_down_and_is_remembered_but_can_be_overruled(
 @pytest.mark.parametrize(
     ("right", "wrong", "bits", "reason"),
     [
-        ("metal::simd_sum", "metal::simd_total", None, "Metal refused it"),
-        ("metal::simd_sum", "float", None, "off mlx-lm's"),
+        ("metal::simd_shuffle_xor", "metal::simd_swap", None, "Metal refused it"),
+        ("dot += SHUFFLE(dot, apart)", "dot += 0.0f", None, "off mlx-lm's"),
         ("out[i] *= float(", "out[i] *= 0.5f * float(", 8, "off mlx-lm's"),
     ],
 )
@@ -84,7 +84,7 @@ def test_each_variant_that_metal_compiles_is_tried_before_service(monkeypatch, c
     def spoil(source):
         constant = re.findall(r"const constant int32_t\* (ends|tables) ", source)
         chosen = "paged_attend" in source and sorted(constant) == small.split()
-        return source.replace("simd_sum", "simd_total") if chosen else source
+        return source.replace("simd_shuffle_xor", "simd_swap") if chosen else source
 
     metal.emulate(monkeypatch, spoil)
     monkeypatch.setattr(probe, "_CPU_TRIAL", probe._GPU_TRIAL)

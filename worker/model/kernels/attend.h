@@ -1,12 +1,16 @@
 // One SIMD group attends, for HEADS query heads of one KV head, over one part of one query's
-// context. It reads each key and value once for all those heads. A lane owns a few adjacent
-// elements of every vector. Scores are in base 2, and summed by online softmax.
+// context. It reads each key and value once for all those heads. Its lanes form teams, which take
+// tokens in turn; a lane owns a few adjacent elements of its team's vectors. Scores are in base 2,
+// and summed by online softmax.
 
-constexpr int KN = (KEY_DIM + 31) / 32;
-constexpr int VN = (VALUE_DIM + 31) / 32;
-constexpr int BLOCK = 4;  // tokens loaded at once, to hide the memory's latency
+// Half a group makes wider reads and shorter sums, if its lanes have registers for the vectors.
+constexpr int TEAM = KEY_DIM <= 128 && VALUE_DIM <= 128 ? 16 : 32;
+constexpr int BLOCK = 4;  // tokens that a team loads at once, to hide the memory's latency
+constexpr int KN = (KEY_DIM + TEAM - 1) / TEAM;
+constexpr int VN = (VALUE_DIM + TEAM - 1) / TEAM;
 
-const int lane = LANE;
+const int lane = LANE % TEAM;
+const int team = LANE / TEAM;
 const int head = GRID_Y * HEADS;
 const int kv_head = head / (QUERY_HEADS / KV_HEADS);
 const int parts = counts[0];
@@ -37,7 +41,8 @@ UNROLL for (int h = 0; h < HEADS; h++) {
   total[h] = 0.0f;
 }
 
-for (int first = from; first < to; first += BLOCK) {
+for (int turn = from; turn < to; turn += BLOCK * (32 / TEAM)) {
+  const int first = turn + team * BLOCK;
   float k[BLOCK][KN];
   float v[BLOCK][VN];
   UNROLL for (int t = 0; t < BLOCK; t++) {
@@ -45,8 +50,8 @@ for (int first = from; first < to; first += BLOCK) {
     const int position = first + t < to ? first + t : to - 1;
     const size_t slot = size_t(tables[row_at + position / PAGE]) * PAGE + position % PAGE;
     const size_t at = slot * KV_HEADS + kv_head;
-    load<KEY_DIM>(k[t], keys, at, lane);
-    load<VALUE_DIM>(v[t], values, at, lane);
+    load<KEY_DIM, TEAM>(k[t], keys, at, lane);
+    load<VALUE_DIM, TEAM>(v[t], values, at, lane);
   }
   UNROLL for (int h = 0; h < HEADS; h++) {
     float score[BLOCK];
@@ -54,7 +59,7 @@ for (int first = from; first < to; first += BLOCK) {
     UNROLL for (int t = 0; t < BLOCK; t++) {
       float dot = 0.0f;
       UNROLL for (int i = 0; i < KN; i++) dot += q[h][i] * k[t][i];
-      dot = SIMD_SUM(dot);
+      UNROLL for (int apart = 1; apart < TEAM; apart *= 2) dot += SHUFFLE(dot, apart);
       score[t] = first + t < to ? dot : LOWEST;
       highest = MAX(highest, score[t]);
     }
@@ -71,11 +76,20 @@ for (int first = from; first < to; first += BLOCK) {
 }
 
 UNROLL for (int h = 0; h < HEADS; h++) {
+  UNROLL for (int apart = TEAM; apart < 32; apart *= 2) {
+    const float other = SHUFFLE(top[h], apart);
+    const float fade = EXP2(top[h] - MAX(top[h], other));
+    top[h] = MAX(top[h], other);
+    total[h] = total[h] * fade + SHUFFLE(total[h] * fade, apart);
+    UNROLL for (int i = 0; i < VN; i++) {
+      sum[h][i] = sum[h][i] * fade + SHUFFLE(sum[h][i] * fade, apart);
+    }
+  }
   const size_t at = size_t(query * QUERY_HEADS + head + h) * parts + part;
   UNROLL for (int i = 0; i < VN; i++) {
-    if (OWNS(i, VN, VALUE_DIM)) sums[at * VALUE_DIM + lane * VN + i] = sum[h][i];
+    if (team == 0 && OWNS(i, VN, VALUE_DIM)) sums[at * VALUE_DIM + lane * VN + i] = sum[h][i];
   }
-  if (lane == 0) {
+  if (LANE == 0) {
     tops[at] = top[h];
     totals[at] = total[h];
   }

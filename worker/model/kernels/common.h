@@ -3,7 +3,7 @@
 #define LOG2_E 1.44269504f
 #define LOWEST (-3.0e38f)
 #define MIN_PART 32
-#define OWNS(i, count, dim) ((dim) % 32 == 0 || lane * (count) + (i) < (dim))
+#define OWNS(i, count, dim) ((dim) % TEAM == 0 || lane * (count) + (i) < (dim))
 
 FUNCTION int first_seen(int end, int window) {
   return window > 0 && end > window ? end - window : 0;
@@ -20,11 +20,11 @@ struct alignas(N * sizeof(T) % 16 == 0 ? 16 : (N * sizeof(T)) & -(N * sizeof(T))
 };
 
 // A lane's elements of a vector in the pool: in one wide read where the sizes allow.
-template <int DIM, typename T>
+template <int DIM, int TEAM, typename T>
 FUNCTION void load(THREAD float* out, const DEVICE T* pool, size_t index, int lane) {
-  constexpr int N = (DIM + 31) / 32;
+  constexpr int N = (DIM + TEAM - 1) / TEAM;
   const DEVICE T* own = pool + index * DIM + lane * N;
-  if (DIM % 32 == 0) {
+  if (DIM % TEAM == 0) {
     const Elements<T, N> elements = *(const DEVICE Elements<T, N>*)own;
     UNROLL for (int i = 0; i < N; i++) out[i] = float(elements.at[i]);
   } else {
@@ -33,13 +33,19 @@ FUNCTION void load(THREAD float* out, const DEVICE T* pool, size_t index, int la
 }
 
 // A pool of words holds 8-bit pages, in the format of packing.py.
-template <int DIM>
+template <int DIM, int TEAM>
 FUNCTION void load(THREAD float* out, const DEVICE unsigned int* pool, size_t index, int lane) {
-  constexpr int N = (DIM + 31) / 32;
-  constexpr int SCALES = DIM % 32 == 0 ? N : 1;
+  constexpr int N = (DIM + TEAM - 1) / TEAM;
+  constexpr int SCALES = DIM % 32 == 0 ? DIM / 32 : 1;
   const DEVICE unsigned int* words = pool + index * (DIM / 4 + (SCALES + 1) / 2);
   const DEVICE BFLOAT16* scales = (const DEVICE BFLOAT16*)(words + DIM / 4);
-  load<DIM>(out, (const DEVICE INT8*)words, 0, lane);
+  if (N % 4 == 0 && DIM % TEAM == 0) {  // a packed vector is aligned only to a word
+    UNROLL for (int i = 0; i < N / 4; i++) {
+      load<4, 1>(out + 4 * i, (const DEVICE INT8*)words, lane * (N / 4) + i, 0);
+    }
+  } else {
+    load<DIM, TEAM>(out, (const DEVICE INT8*)words, 0, lane);
+  }
   UNROLL for (int i = 0; i < N; i++) {
     // Where N divides 32, a lane's elements share a scale, and this is one read.
     out[i] *= float(scales[SCALES == 1 ? 0 : (lane * N + (32 % N == 0 ? 0 : i)) / 32]);

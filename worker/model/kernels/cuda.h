@@ -9,6 +9,7 @@
 #define MAX fmaxf
 #define EXP2 exp2f
 #define SIMD_SUM warp_sum
+#define SHUFFLE(value, apart) __shfl_xor_sync(0xffffffffu, value, apart)
 #define DEVICE
 #define THREAD
 #define BFLOAT16 __nv_bfloat16

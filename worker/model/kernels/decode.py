@@ -1,15 +1,15 @@
 """Attention straight from the pages, for a few new tokens of each of many sequences."""
 
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import mlx.core as mx
 
 from worker.model import device
+from worker.model.kernels import text
 
 _SIMD = 32
-_ENOUGH_GROUPS = 8192  # SIMD groups to aim for, to fill a large GPU
+_ENOUGH_GROUPS = 4096  # SIMD groups to aim for, to fill a large GPU
 _PADDING = 8  # MLX passes smaller inputs in another address space
 
 # MLX declares only the attributes that a kernel's body names, and the macros are in its header.
@@ -53,7 +53,7 @@ def paged_attention(
     shape = (rows * count, heads, parts)
     sums, tops, totals = attend(
         inputs=[
-            queries.transpose(0, 2, 1, 3),
+            queries if count == 1 else queries.transpose(0, 2, 1, 3),
             keys,
             values,
             tables,
@@ -81,17 +81,16 @@ def paged_attention(
         template=[*shared, ("HAS_SINKS", sinks is not None), ("T", queries.dtype)],
         grid=(value_dim, heads, rows * count),
         threadgroup=(min(value_dim, 128), 1, 1),
-        output_shapes=[(rows, count, heads, value_dim)],
+        output_shapes=[
+            (rows, heads, 1, value_dim) if count == 1 else (rows, count, heads, value_dim)
+        ],
         output_dtypes=[queries.dtype],
     )
-    return mx.transpose(output, (0, 2, 1, 3))
+    return output if count == 1 else mx.transpose(output, (0, 2, 1, 3))
 
 
 @cache
 def _kernels() -> tuple[Any, Any]:
-    def text(name: str) -> str:
-        return files(__package__).joinpath(f"{name}.h").read_text()
-
     def build(name: str, inputs: str, outputs: str) -> Any:
         names = f"paged_{name}", inputs.split(), outputs.split()
         if device.on_metal():

@@ -1,25 +1,20 @@
 """The gated delta rule on CUDA. mlx-lm has a kernel for Metal, but elsewhere loops over tokens."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models import gated_delta
 
+from worker.model.kernels import replaced, text
+
 _stock = gated_delta.gated_delta_ops
 
 
-@contextmanager
-def in_use() -> Iterator[None]:
+def in_use() -> AbstractContextManager[None]:
     """For one forward pass, so that the probe's reference is still mlx-lm's own."""
-    gated_delta.gated_delta_ops = update
-    try:
-        yield
-    finally:
-        gated_delta.gated_delta_ops = _stock
+    return replaced(gated_delta, "gated_delta_ops", update)
 
 
 def update(
@@ -55,6 +50,7 @@ def update(
 
 @cache
 def _kernel() -> Any:
-    source, header = (files(__package__).joinpath(n).read_text() for n in ("delta.h", "cuda.h"))
     inputs = ["queries", "keys", "values", "decays", "rates", "before"]
-    return mx.fast.cuda_kernel("gated_delta", inputs, ["output", "after"], source, header)
+    return mx.fast.cuda_kernel(
+        "gated_delta", inputs, ["output", "after"], text("delta"), text("cuda")
+    )

@@ -8,7 +8,7 @@
 #define LANE int(thread_index_in_simdgroup)
 #define MAX metal::max
 #define EXP2 metal::fast::exp2
-#define SIMD_SUM metal::simd_sum
+#define SHUFFLE(value, apart) metal::simd_shuffle_xor(value, ushort(apart))
 #define DEVICE device
 #define THREAD thread
 #define BFLOAT16 bfloat16_t

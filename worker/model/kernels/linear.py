@@ -1,0 +1,99 @@
+"""Linear layers of a few rows on CUDA, where calling cuBLAS takes longer than the product does."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
+
+from worker.model.kernels import replaced, text
+
+_MAX_ROWS = 32  # each 16 read the weights again, from the GPU's cache
+_TILE = 16
+_NARROW = 8, 4, 16
+_WIDE = 4, 4, 32
+
+_stock = Linear.__call__
+
+
+def in_use() -> AbstractContextManager[None]:
+    """For one forward pass, so that the probe's reference is still MLX's own."""
+    return replaced(Linear, "__call__", _call) if _has_tensor_cores() else nullcontext()
+
+
+@contextmanager
+def flat_rows() -> Iterator[None]:
+    """MLX would read quantised weights once for each row of `[rows, 1, width]`."""
+
+    def flat(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
+        def call(layer: object, x: mx.array) -> mx.array:
+            if x.ndim < 3 or len(x) == 1:
+                return stock(layer, x)
+            return mx.unflatten(stock(layer, x.flatten(0, -2)), 0, x.shape[:-1])
+
+        return call
+
+    with (
+        replaced(QuantizedLinear, "__call__", flat(QuantizedLinear.__call__)),
+        replaced(QuantizedEmbedding, "as_linear", flat(QuantizedEmbedding.as_linear)),
+    ):
+        yield
+
+
+@cache
+def _has_tensor_cores() -> bool:
+    """Of the kind that the kernel needs."""
+    return int(mx.device_info().get("compute_capability_major", 0)) >= 8
+
+
+def _call(layer: Linear, x: mx.array) -> mx.array:
+    parts = split(layer, x, [len(layer.weight)])
+    return parts[0] if parts else _stock(layer, x)
+
+
+def split(layer: Any, x: mx.array, ends: list[int]) -> list[mx.array] | None:
+    """The layer's output in parts, with none of MLX's views or copies. None if it doesn't apply."""
+    if Linear.__call__ is _stock or not isinstance(layer, Linear):
+        return None
+    weight, bias = layer.weight, layer.get("bias", layer.weight)
+    if not (x.dtype == weight.dtype == bias.dtype and x.dtype in (mx.bfloat16, mx.float16)):
+        return None
+    columns, inner = weight.shape
+    rows = x.size // inner
+    warps, depth, width = _WIDE if columns > 4096 else _NARROW
+    if x.shape[-1] != inner or inner % (32 * depth) or columns % width or not 0 < rows <= _MAX_ROWS:
+        return None
+    cuts = (0, *ends)
+    parts: list[mx.array] = _kernel(cuts)(
+        inputs=[x, weight, bias],
+        template=[
+            ("T", x.dtype),
+            ("HAS_BIAS", bias is not weight),
+            ("WARPS", warps),
+            ("DEPTH", depth),
+            ("COLUMNS", width),
+            ("INNER", inner),
+        ],
+        grid=(-(-rows // _TILE) * 32, columns // width * warps, 1),
+        threadgroup=(32, warps, 1),
+        output_shapes=[(*x.shape[:-1], end - start) for start, end in pairwise(cuts)],
+        output_dtypes=[x.dtype] * len(ends),
+    )
+    return parts
+
+
+@cache
+def _kernel(cuts: tuple[int, ...]) -> Any:
+    source = text("linear")
+    outputs = [f"output{index}" for index in range(len(cuts) - 1)]
+    source = f"""
+        constexpr int OUTPUTS = {len(outputs)};
+        constexpr int cuts[] = {{{", ".join(map(str, cuts))}}};
+        T* const outputs[] = {{{", ".join(outputs)}}};
+        {source}"""
+    inputs = ["input", "weight", "bias"]
+    return mx.fast.cuda_kernel("linear", inputs, outputs, source, text("cuda") + text("mma"))
