@@ -18,7 +18,6 @@ from protocol.models import ModelRef
 from worker.engine.lookup import Lookup
 
 _TOKENS = 256
-_RUNS = 9
 
 
 @click.group(help=__doc__)
@@ -28,12 +27,13 @@ def main() -> None:
 
 @main.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-def speed(folder: Path) -> None:
+@click.option("--runs", default=9, type=click.IntRange(1), help="The median is of this many.")
+def speed(folder: Path, runs: int) -> None:
     """Time one stream over HTTP, on FOLDER from `benchmarks.checkpoint --puppet`."""
-    asyncio.run(_compare(folder))
+    asyncio.run(_compare(folder, runs))
 
 
-async def _compare(folder: Path) -> None:
+async def _compare(folder: Path, runs: int) -> None:
     """Two gateways take turns, so that a machine whose speed drifts favours neither."""
     reply = list(range(600, 600 + _TOKENS))  # what the puppet says after token 599
     edited = [token if token % 50 else 300 for token in reply]
@@ -48,9 +48,9 @@ async def _compare(folder: Path) -> None:
             url, _ = await stack.enter_async_context(launch(command, logs / mode))
             seconds[url] = []
         for case, prompt in prompts.items():
-            for _, url in itertools.product(range(1 + _RUNS), seconds):
+            for _, url in itertools.product(range(1 + runs), seconds):
                 seconds[url].append(await _time(client, url, [next(firsts), *prompt, 599]))
-            off, on = (_TOKENS / statistics.median(each[-_RUNS:]) for each in seconds.values())
+            off, on = (_TOKENS / statistics.median(each[-runs:]) for each in seconds.values())
             click.echo(f"{case}: {off:.0f} tokens/s off, {on:.0f} on, {on / off:.2f}x")
 
 

@@ -65,6 +65,9 @@ class Trial:
 
         self._check("on a prefix hit", self._request(shared + self._tokens(6), 3), cached=48)
 
+        prompts = [self._tokens(5), shared + self._tokens(4), self._tokens(2), self._tokens(23)]
+        self._check("packed", *(self._request(prompt, 2) for prompt in prompts), apart=False)
+
         emitted = [output.tokens[0] for output in self._outputs[cold.id]]
         resumed = self._request(cold.prompt, len(emitted) + 3)
         resumed.emitted = emitted
@@ -101,10 +104,11 @@ class Trial:
             checkpoints=checkpoints or [],
         )
 
-    def _check(self, case: str, *requests: Generate, cached: int = 0) -> None:
+    def _check(self, case: str, *requests: Generate, cached: int = 0, apart: bool = True) -> None:
         for request in requests:
             self._engine.add(request)
-            self._engine.step()
+            if apart:
+                self._engine.step()
         while self._engine.busy:
             self._engine.step()
         for request in requests:

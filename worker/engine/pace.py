@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass
 from statistics import median
 
-_STREAMING_SECONDS = 0.1
+_STREAMING_SECONDS = 0.08  # with the decode that follows, a stream pauses for about 0.1
 _QUIET_SECONDS = 1.0
 _ATTENTION_PARITY = 8192  # about the context at which attention costs as much as the weights
 

@@ -8,9 +8,9 @@ def paced(tokens_per_second, max_scores=1 << 60):
     return pace
 
 
-def test_chunks_take_a_tenth_of_a_second_while_streaming_and_a_second_otherwise():
+def test_chunks_take_80_ms_while_streaming_and_a_second_otherwise():
     pace = paced(1700)
-    assert pace.chunk(0, pace.budget(streaming=True)) == 160
+    assert pace.chunk(0, pace.budget(streaming=True)) == 128
     assert pace.chunk(0, pace.budget(streaming=False)) == 1696
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from protocol.frames import Generate
+from worker.cache import store
 from worker.cache.geometry import Footprint, Geometry
 from worker.cache.store import Store
 from worker.engine import archive
@@ -248,9 +249,8 @@ def test_random_arrivals_cancels_and_evictions_give_right_replies_and_leak_nothi
         for request in requests:
             whole, found = expected(footprint, request), rig.replies[request.id]
             assert found == (whole[: len(found)] if request.id in cancelled else whole), seed
-        store = rig.store
-        store.checkpoints.free_window_pages(store.window_pages.total)
-        for pages in (store.pages, store.window_pages):
+        rig.store.checkpoints.free_window_pages(rig.store.window_pages.total)
+        for pages in (rig.store.pages, rig.store.window_pages):
             assert pages.used == 0
             assert sorted(pages.take(pages.total)) == list(range(1, pages.total + 1))
     assert restored
@@ -264,6 +264,20 @@ def test_requests_that_arrive_together_compute_their_prefix_once(kind):
         rig.engine.add(Generate(n, [*tokens(400, 0), n + 1, *tokens(9, n)], 2))
     rig.drain()
     assert rig.runner.prefilled == 400 + 8 * 9
+
+
+def test_a_stream_never_waits_for_both_a_larger_pool_and_a_prefill(monkeypatch):
+    monkeypatch.setattr(store, "_MIN_GROWTH_BYTES", 0)
+    rig = Rig(FOOTPRINTS["full"], 4000)
+    rig.engine.add(Generate(0, tokens(1, 0), 100, ignore_eos=True))
+    rig.engine.step()
+    before = rig.store.capacities
+    rig.engine.add(Generate(1, tokens(1000, 1), 1))
+    rig.engine.step()
+    assert rig.store.capacities > before
+    assert (rig.runner.prefilled, len(rig.replies[0])) == (0, 1)
+    rig.engine.step()
+    assert rig.runner.prefilled
 
 
 def test_the_least_recently_used_prefix_goes_first_and_from_its_end():

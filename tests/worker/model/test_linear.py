@@ -46,10 +46,10 @@ def test_an_input_may_start_at_an_odd_address():
 @pytest.mark.parametrize(
     ("rows", "inner", "columns", "dtype"),
     [
-        (1000, 64, 16, mx.bfloat16),
+        (1000, 128, 16, mx.bfloat16),
         (2, 48, 16, mx.bfloat16),
-        (2, 64, 24, mx.bfloat16),
-        (2, 64, 16, mx.float32),
+        (2, 128, 24, mx.bfloat16),
+        (2, 128, 16, mx.float32),
     ],
 )
 def test_other_products_are_left_to_mlx(monkeypatch, rows, inner, columns, dtype):
@@ -62,6 +62,7 @@ def test_other_products_are_left_to_mlx(monkeypatch, rows, inner, columns, dtype
         assert mx.array_equal(layer(x), expected)
 
 
+@pytest.mark.skipif(device.on_gpu(), reason="it would spend minutes compiling MLX's kernels")
 def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch):
     layer, head = nn.QuantizedLinear(64, 64), nn.QuantizedEmbedding(32, 64)
     x = mx.random.normal((5, 1, 64))
@@ -76,4 +77,4 @@ def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch):
         found = head.as_linear(layer(x))
     assert shapes == [(5, 64)] * 2
     assert found.shape == expected.shape
-    assert mx.allclose(found, expected, atol=1e-2)
+    assert mx.allclose(found, expected, atol=1e-4)

@@ -1,7 +1,7 @@
 // One SIMD group attends, for HEADS query heads of one KV head, over one part of one query's
 // context. It reads each key and value once for all those heads. Its lanes form teams, which take
 // tokens in turn; a lane owns a few adjacent elements of its team's vectors. Scores are in base 2,
-// and summed by online softmax.
+// and summed by online softmax. It writes the weighted sum, the top score and the total weight.
 
 // Half a group makes wider reads and shorter sums, if its lanes have registers for the vectors.
 constexpr int TEAM = KEY_DIM <= 128 && VALUE_DIM <= 128 ? 16 : 32;
@@ -85,12 +85,12 @@ UNROLL for (int h = 0; h < HEADS; h++) {
       sum[h][i] = sum[h][i] * fade + SHUFFLE(sum[h][i] * fade, apart);
     }
   }
-  const size_t at = size_t(query * QUERY_HEADS + head + h) * parts + part;
+  const size_t at = (size_t(query * QUERY_HEADS + head + h) * parts + part) * (VALUE_DIM + 2);
   UNROLL for (int i = 0; i < VN; i++) {
-    if (team == 0 && OWNS(i, VN, VALUE_DIM)) sums[at * VALUE_DIM + lane * VN + i] = sum[h][i];
+    if (team == 0 && OWNS(i, VN, VALUE_DIM)) sums[at + lane * VN + i] = sum[h][i];
   }
   if (LANE == 0) {
-    tops[at] = top[h];
-    totals[at] = total[h];
+    sums[at + VALUE_DIM] = top[h];
+    sums[at + VALUE_DIM + 1] = total[h];
   }
 }

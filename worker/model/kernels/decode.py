@@ -50,8 +50,7 @@ def paged_attention(
     shared = [("QUERY_HEADS", heads), ("VALUE_DIM", value_dim), ("WINDOW", window or 0)]
     attend, merge = _kernels()
     scales = _constant(scale, mx.float32)
-    shape = (rows * count, heads, parts)
-    sums, tops, totals = attend(
+    (sums,) = attend(
         inputs=[
             queries if count == 1 else queries.transpose(0, 2, 1, 3),
             keys,
@@ -73,11 +72,11 @@ def paged_attention(
         ],
         grid=(_SIMD, groups, rows * count * parts),
         threadgroup=(_SIMD, _largest_divisor(groups, 4), 1),
-        output_shapes=[(*shape, value_dim), shape, shape],
-        output_dtypes=[mx.float32] * 3,
+        output_shapes=[(rows * count, heads, parts, value_dim + 2)],
+        output_dtypes=[mx.float32],
     )
     (output,) = merge(
-        inputs=[sums, tops, totals, ends, scales if sinks is None else sinks.astype(mx.float32)],
+        inputs=[sums, ends, scales if sinks is None else sinks.astype(mx.float32)],
         template=[*shared, ("HAS_SINKS", sinks is not None), ("T", queries.dtype)],
         grid=(value_dim, heads, rows * count),
         threadgroup=(min(value_dim, 128), 1, 1),
@@ -99,8 +98,8 @@ def _kernels() -> tuple[Any, Any]:
         return mx.fast.cuda_kernel(*names, text(name), text("cuda") + text("common"))
 
     return (
-        build("attend", "queries keys values tables ends scales counts", "sums tops totals"),
-        build("merge", "sums tops totals ends sinks", "output"),
+        build("attend", "queries keys values tables ends scales counts", "sums"),
+        build("merge", "sums ends sinks", "output"),
     )
 
 

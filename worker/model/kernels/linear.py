@@ -1,4 +1,4 @@
-"""Linear layers of a few rows on CUDA, where calling cuBLAS takes longer than the product does."""
+"""Linear layers on CUDA. For a few rows, calling cuBLAS takes longer than the product does."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,10 +12,10 @@ from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
 from worker.model.kernels import replaced, text
 
-_MAX_ROWS = 32  # each 16 read the weights again, from the GPU's cache
+_MAX_ROWS = 32  # each tile of rows reads the weights again, so beyond this cuBLAS is faster
 _TILE = 16
-_NARROW = 8, 4, 16
-_WIDE = 4, 4, 32
+_WARPS = 8
+_DEPTH = 4  # a warp takes this many times 32 of the inner dimension at once
 
 _stock = Linear.__call__
 
@@ -27,7 +27,7 @@ def in_use() -> AbstractContextManager[None]:
 
 @contextmanager
 def flat_rows() -> Iterator[None]:
-    """MLX would read quantised weights once for each row of `[rows, 1, width]`."""
+    """Otherwise MLX reads quantised weights once for each row of `[rows, 1, width]`."""
 
     def flat(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
         def call(layer: object, x: mx.array) -> mx.array:
@@ -44,17 +44,6 @@ def flat_rows() -> Iterator[None]:
         yield
 
 
-@cache
-def _has_tensor_cores() -> bool:
-    """Of the kind that the kernel needs."""
-    return int(mx.device_info().get("compute_capability_major", 0)) >= 8
-
-
-def _call(layer: Linear, x: mx.array) -> mx.array:
-    parts = split(layer, x, [len(layer.weight)])
-    return parts[0] if parts else _stock(layer, x)
-
-
 def split(layer: Any, x: mx.array, ends: list[int]) -> list[mx.array] | None:
     """The layer's output in parts, with none of MLX's views or copies. None if it doesn't apply."""
     if Linear.__call__ is _stock or not isinstance(layer, Linear):
@@ -63,9 +52,9 @@ def split(layer: Any, x: mx.array, ends: list[int]) -> list[mx.array] | None:
     if not (x.dtype == weight.dtype == bias.dtype and x.dtype in (mx.bfloat16, mx.float16)):
         return None
     columns, inner = weight.shape
-    rows = x.size // inner
-    warps, depth, width = _WIDE if columns > 4096 else _NARROW
-    if x.shape[-1] != inner or inner % (32 * depth) or columns % width or not 0 < rows <= _MAX_ROWS:
+    if x.shape[-1] != inner or inner % (32 * _DEPTH) or columns % _TILE:
+        return None
+    if not 0 < x.size <= _MAX_ROWS * inner:
         return None
     cuts = (0, *ends)
     parts: list[mx.array] = _kernel(cuts)(
@@ -73,27 +62,36 @@ def split(layer: Any, x: mx.array, ends: list[int]) -> list[mx.array] | None:
         template=[
             ("T", x.dtype),
             ("HAS_BIAS", bias is not weight),
-            ("WARPS", warps),
-            ("DEPTH", depth),
-            ("COLUMNS", width),
             ("INNER", inner),
+            ("WARPS", _WARPS),
+            ("DEPTH", _DEPTH),
         ],
-        grid=(-(-rows // _TILE) * 32, columns // width * warps, 1),
-        threadgroup=(32, warps, 1),
+        grid=(-(-x.size // (inner * _TILE)) * 32, columns // _TILE * _WARPS, 1),
+        threadgroup=(32, _WARPS, 1),
         output_shapes=[(*x.shape[:-1], end - start) for start, end in pairwise(cuts)],
         output_dtypes=[x.dtype] * len(ends),
     )
     return parts
 
 
+def _call(layer: Linear, x: mx.array) -> mx.array:
+    parts = split(layer, x, [len(layer.weight)])
+    return parts[0] if parts else _stock(layer, x)
+
+
+@cache
+def _has_tensor_cores() -> bool:
+    """Of the kind that `mma.h` needs."""
+    return int(mx.device_info().get("compute_capability_major", 0)) >= 8
+
+
 @cache
 def _kernel(cuts: tuple[int, ...]) -> Any:
-    source = text("linear")
     outputs = [f"output{index}" for index in range(len(cuts) - 1)]
     source = f"""
         constexpr int OUTPUTS = {len(outputs)};
         constexpr int cuts[] = {{{", ".join(map(str, cuts))}}};
         T* const outputs[] = {{{", ".join(outputs)}}};
-        {source}"""
+        {text("linear")}"""
     inputs = ["input", "weight", "bias"]
     return mx.fast.cuda_kernel("linear", inputs, outputs, source, text("cuda") + text("mma"))
