@@ -74,7 +74,7 @@ class Scheduler:
         for sequence in self.decoding:
             self._make_room(sequence)
         self._admit()
-        # Growing the pool pauses the streams about as long as a prefill does, so never do both.
+        # Growing the pool pauses the streams about as long as a prefill, so the prefill waits.
         if self.store.capacities == capacities or not self.decoding:
             self._plan_prefills(plan)
         for sequence in self.decoding:

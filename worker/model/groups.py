@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from worker.model.span import Chunk
 
 _PACKED_BYTES = 128 << 20  # of keys copied, and of scores, in one layer
+_PACKED_CHUNKS = 16  # however short, each has an attention of its own, which CUDA pads
 _GATHER_BYTES = 256 << 20  # for one of the pool's arrays, at one time
 
 
@@ -41,7 +42,8 @@ def packed(
     for chunk in chunks:
         span = chunk[0]
         own = span.end * (widest_bytes + span.count * score_bytes)
-        if group and (tokens + span.count > most_tokens or size + own > _PACKED_BYTES):
+        full = len(group) == _PACKED_CHUNKS or tokens + span.count > most_tokens
+        if group and (full or size + own > _PACKED_BYTES):
             yield group
             group, tokens, size = [], 0, 0
         group.append(chunk)

@@ -1,7 +1,7 @@
 """The three paged rungs: `portable`, `kernel`, and the kernel inside `mx.compile`."""
 
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
@@ -10,9 +10,8 @@ import numpy as np
 
 from protocol.frames import PAGE_SIZE, Attention
 from worker.cache.geometry import pages_for
-from worker.model import device, groups, numbering, rotary, states
+from worker.model import cuda, device, groups, numbering, rotary, states
 from worker.model.attention import attending
-from worker.model.kernels import delta, linear
 from worker.model.layout import Layout, Unsupported
 from worker.model.load import Model
 from worker.model.pool import Pool
@@ -185,12 +184,8 @@ class PagedRunner(Runner):
     ) -> tuple[mx.array, Arrays]:
         # Fresh handles, as some models assign into their state, which a checkpoint may share.
         caches = self.layout.build(partial(LayerCache, view), before and [a[:] for a in before])
-        with attending(view), ExitStack() as kernels:
-            if device.on_cuda():
-                kernels.enter_context(linear.flat_rows())
-            if device.on_cuda() and self._path != "portable":
-                kernels.enter_context(delta.in_use())
-                kernels.enter_context(linear.in_use())
+        adapted = cuda.adapted(kernels=self._path != "portable")
+        with attending(view), adapted if device.on_cuda() else nullcontext():
             logits = cast(mx.array, self._module(tokens, cache=caches))
         return logits, list(Layout.states_in(caches))
 

@@ -264,6 +264,7 @@ class Packed(Ragged):
         super().__init__(arrays, page_size, mx.array(offsets), tables, 1, mask_rank, None)
         self._chunks = [Single(arrays, page_size, span) for span in spans]
         self._cuts = list(accumulate(counts[:-1]))
+        self._own_masks: dict[tuple[int | None, int | None], list[Mask]] = {}
 
     def new_slots(self, sliding: bool) -> mx.array:
         return mx.concatenate([chunk.new_slots(sliding) for chunk in self._chunks], axis=1).T
@@ -276,11 +277,12 @@ class Packed(Ragged):
         scale: float,
         sinks: mx.array | None,
     ) -> mx.array:
+        if (kind := (layer.window, window)) not in self._own_masks:
+            self._own_masks[kind] = [c.mask(layer, window, as_array=False) for c in self._chunks]
         outputs = []
         parts = mx.split(queries.swapaxes(0, 2), self._cuts, axis=2)
-        for chunk, own in zip(self._chunks, parts, strict=True):
+        for chunk, own, mask in zip(self._chunks, parts, self._own_masks[kind], strict=True):
             keys, values = chunk.fetch(layer)
-            mask = chunk.mask(layer, window, as_array=False)
             outputs.append(chunk.attend(own, keys, values, scale, mask, sinks).swapaxes(0, 2))
         return mx.concatenate(outputs)
 

@@ -60,21 +60,3 @@ def test_other_products_are_left_to_mlx(monkeypatch, rows, inner, columns, dtype
     with linear.in_use():
         assert linear.split(layer, x, [columns]) is None
         assert mx.array_equal(layer(x), expected)
-
-
-@pytest.mark.skipif(device.on_gpu(), reason="it would spend minutes compiling MLX's kernels")
-def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch):
-    layer, head = nn.QuantizedLinear(64, 64), nn.QuantizedEmbedding(32, 64)
-    x = mx.random.normal((5, 1, 64))
-    expected, shapes, product = head.as_linear(layer(x)), [], mx.quantized_matmul
-
-    def noting(x, *arguments, **options):
-        shapes.append(x.shape)
-        return product(x, *arguments, **options)
-
-    monkeypatch.setattr(mx, "quantized_matmul", noting)
-    with linear.flat_rows():
-        found = head.as_linear(layer(x))
-    assert shapes == [(5, 64)] * 2
-    assert found.shape == expected.shape
-    assert mx.allclose(found, expected, atol=1e-4)

@@ -1,14 +1,12 @@
 """Linear layers on CUDA. For a few rows, calling cuBLAS takes longer than the product does."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.linear import Linear
-from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
 from worker.model.kernels import replaced, text
 
@@ -23,25 +21,6 @@ _stock = Linear.__call__
 def in_use() -> AbstractContextManager[None]:
     """For one forward pass, so that the probe's reference is still MLX's own."""
     return replaced(Linear, "__call__", _call) if _has_tensor_cores() else nullcontext()
-
-
-@contextmanager
-def flat_rows() -> Iterator[None]:
-    """Otherwise MLX reads quantised weights once for each row of `[rows, 1, width]`."""
-
-    def flat(stock: Callable[..., mx.array]) -> Callable[..., mx.array]:
-        def call(layer: object, x: mx.array) -> mx.array:
-            if x.ndim < 3 or len(x) == 1:
-                return stock(layer, x)
-            return mx.unflatten(stock(layer, x.flatten(0, -2)), 0, x.shape[:-1])
-
-        return call
-
-    with (
-        replaced(QuantizedLinear, "__call__", flat(QuantizedLinear.__call__)),
-        replaced(QuantizedEmbedding, "as_linear", flat(QuantizedEmbedding.as_linear)),
-    ):
-        yield
 
 
 def split(layer: Any, x: mx.array, ends: list[int]) -> list[mx.array] | None:
