@@ -218,7 +218,7 @@ class Ragged(View):
             return None  # a call for each row would need a mask for each
         self._attended.add(id(keys))
         layer = fetched[2]
-        window = min(filter(None, [layer.window, made and made[1]]), default=None)
+        window = (made[1] if made else None) or layer.window
         return self._from_pages(queries, layer, window, scale, sinks)
 
     def _from_pages(
@@ -229,6 +229,7 @@ class Ragged(View):
         scale: float,
         sinks: mx.array | None,
     ) -> mx.array:
+        window = min(filter(None, [layer.window, window]), default=None)
         keys, values = self.arrays[layer.first : layer.first + 2]
         sliding = bool(layer.window)
         if self._extents is None:
