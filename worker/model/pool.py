@@ -1,5 +1,7 @@
 """The arrays that hold every sequence's keys and values: `[slots, kv_heads, head_dim]` each."""
 
+from itertools import pairwise
+
 import mlx.core as mx
 import numpy as np
 import numpy.typing as npt
@@ -37,15 +39,15 @@ class Extent:
 
     def __init__(self, table: npt.NDArray[np.int32], start: int, end: int, page_size: int) -> None:
         pages = table[start // page_size : -(-end // page_size)]
-        breaks = np.flatnonzero(np.diff(pages) != 1) + 1
+        breaks = ((pages[1:] != pages[:-1] + 1).nonzero()[0] + 1).tolist()
         self._runs: list[list[int]] = []
         self._slots: mx.array | None = None
         if len(breaks) < _MAX_SLICES:
-            firsts = pages[[0, *breaks]] * page_size
-            lasts = (pages[[*(breaks - 1), -1]] + 1) * page_size
-            firsts[0] += start % page_size
-            lasts[-1] -= -end % page_size
-            self._runs = np.stack([firsts, lasts], axis=1).tolist()
+            for begin, stop in pairwise([0, *breaks, len(pages)]):
+                first = int(pages[begin]) * page_size
+                self._runs.append([first, first + (stop - begin) * page_size])
+            self._runs[0][0] += start % page_size
+            self._runs[-1][1] -= -end % page_size
         else:
             self._slots = slots(table, start, end, page_size)
 
