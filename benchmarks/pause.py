@@ -85,6 +85,7 @@ async def one_round(http: httpx2.AsyncClient) -> dict[str, float]:
 async def measure(folder: Path, rounds: int) -> list[dict[str, float]]:
     write_checkpoint(folder / "model", SHAPES["tiny"])
     command = [*SERVE, *(f"{name}={folder / 'model'}" for name in ("victim", "other"))]
+    command.append("--speculate=off")  # so that a chunk is one token
     async with (
         launch(command, folder / "log") as (url, _),
         httpx2.AsyncClient(base_url=url, timeout=300, trust_env=False) as http,

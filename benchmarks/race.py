@@ -40,7 +40,7 @@ _COMMANDS = {
 }
 # mlx-lm pads the prompts that it prefills together, so on ragged ones it can do better singly.
 _SINGLY = f"{_PEER} --prompt-concurrency 1"
-# Its prompt cache can be most of its memory, and only the agents gain from it.
+# Each entry of its prompt cache can hold a whole batch's memory, and only the agents gain from it.
 _DEFAULT_SERVERS = (_PEER, _SINGLY, f"{_SINGLY} --prompt-cache-size 1", "rootstock --speculate off")
 _SEED = 0  # each server is new, so no cache has seen it
 

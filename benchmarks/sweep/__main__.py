@@ -1,4 +1,4 @@
-"""Compare each mlx-lm architecture with stock mlx-lm: cold, batched, on a prefix hit, resumed."""
+"""Compare each mlx-lm architecture with stock mlx-lm: cold, batched, cached, packed, resumed."""
 
 import os
 import re
