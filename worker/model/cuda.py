@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 
-from worker.model.kernels import delta, linear, replaced
+from worker.model.kernels import delta, linear
+from worker.model.patching import replaced
 
 
 @contextmanager

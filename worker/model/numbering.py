@@ -6,6 +6,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from worker.model.patching import replaced
+
 
 @contextmanager
 def watched() -> Iterator[list[int]]:
@@ -23,8 +25,5 @@ def watched() -> Iterator[list[int]]:
             counts.append(offset)
         return rope(*args, **kwargs)
 
-    mx.arange, mx.fast.rope = watched_arange, watched_rope
-    try:
+    with replaced(mx, "arange", watched_arange), replaced(mx.fast, "rope", watched_rope):
         yield counts
-    finally:
-        mx.arange, mx.fast.rope = arange, rope

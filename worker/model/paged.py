@@ -49,15 +49,15 @@ class PagedRunner(Runner):
         super().__init__(model, fused=fused and device.on_gpu() and not self.gathers)
         self._widest = max((item.nbytes for item in self.layout.unpacked), default=0)
         # On CUDA a pass of one chunk takes as long to encode as to run.
-        self.max_packed = self.max_chunk * (3 if device.on_cuda() else 1)
+        most = self.max_chunk * (3 if device.on_cuda() else 1)
+        self._max_packed = 0 if self.gathers or self.layout.states else most
 
     def reserve(self, pages: int, window_pages: int) -> None:
         if self.pool.grow(pages, window_pages):
             self._compiled = mx.compile(self._ragged)  # drop the traces of the old size
 
     def prefill(self, chunks: list[Chunk]) -> None:
-        most = 0 if self.gathers or self.layout.states else self.max_packed
-        for group in groups.packed(chunks, most, self._widest, self.score_bytes):
+        for group in groups.packed(chunks, self._max_packed, self._widest, self.score_bytes):
             spans = [span for span, _ in group]
             tokens = mx.array([token for _, own in group for token in own])
             if len(spans) == 1:

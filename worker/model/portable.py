@@ -1,5 +1,6 @@
 """Decode attention in MLX's own operations: a call for each row, on slices of the pool."""
 
+from collections.abc import Callable
 from functools import partial
 
 import mlx.core as mx
@@ -20,11 +21,12 @@ def attend_by_row(
 ) -> mx.array:
     rows, heads = queries.shape[:2]
     keys, values = heads_first(keys), heads_first(values)
+    attend: Callable[[mx.array, mx.array, mx.array], mx.array]
     attend = partial(mx.fast.scaled_dot_product_attention, scale=scale, sinks=sinks)
     if sinks is None and not device.on_gpu():
         # The CPU would copy a KV head for each of its query heads; as one head's queries, once.
         queries = queries.reshape(rows, keys.shape[1], -1, queries.shape[-1]) * scale
-        attend = partial(_unscaled)
+        attend = _unscaled
     outputs = [
         attend(row, packings[0].unpack(extent.read(keys)), packings[1].unpack(extent.read(values)))
         for row, extent in zip(mx.split(queries, rows), extents, strict=True)

@@ -7,7 +7,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models import gated_delta
 
-from worker.model.kernels import replaced, text
+from worker.model.kernels import text
+from worker.model.patching import replaced
 
 _stock = gated_delta.gated_delta_ops
 

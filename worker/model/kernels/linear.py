@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.linear import Linear
 
-from worker.model.kernels import replaced, text
+from worker.model.kernels import text
+from worker.model.patching import replaced
 
 _MAX_ROWS = 32  # each tile of rows reads the weights again, so beyond this cuBLAS is faster
 _TILE = 16
