@@ -27,6 +27,13 @@ def files(home, pattern="*"):
     return sorted((home / "cache").glob(f"*/{pattern}"))
 
 
+def page_bytes(home):
+    try:
+        return sum(path.stat().st_size for path in files(home, "*.page"))
+    except FileNotFoundError:  # the worker trimmed one meanwhile, so count them all again
+        return page_bytes(home)
+
+
 def stop(worker):
     worker.process.send_signal(signal.SIGTERM)
     assert worker.process.wait() == 0
@@ -103,7 +110,7 @@ def test_the_cap_holds_and_spares_what_is_in_use(tmp_path, llama):
     with Worker(llama, "--disk-cache", "1MB", home=tmp_path) as worker:
         for _ in range(12):
             worker.generate(request(kept, 1), request(prompt(161), 1))
-            assert sum(path.stat().st_size for path in files(tmp_path, "*.page")) <= 1 << 20
+            assert page_bytes(tmp_path) <= 1 << 20
         stop(worker)
     assert 40 < len(files(tmp_path)) < 64
     with Worker(llama, home=tmp_path) as worker:
