@@ -66,7 +66,8 @@ async def serve(
 ) -> AsyncIterator[Server]:
     """Serve `folder`'s config.toml, and log to its `log`. `through` is a command that execs it."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    path = os.pathsep.join(map(str, [checkout, _QUICK] if quick else [checkout]))
+    folders = [checkout, quick and _QUICK, os.environ.get("PYTHONPATH")]
+    path = os.pathsep.join(str(each) for each in folders if each)
     exact = "MLX_ENABLE_TF32=0"  # Replies are compared exactly.
     command = [*through, "env", f"PYTHONPATH={path}", exact, *SERVE, "--offline", *flags]
     async with launch([*command, f"--config={folder}/config.toml"], folder / "log") as (url, pid):

@@ -2,7 +2,11 @@
 
 import click
 
-from benchmarks.speculation import controlled, lookup, simulated, trained
+from worker import environment
+
+environment.prepare(wired=False)  # Some of these run an engine here, as a worker would.
+
+from benchmarks.speculation import controlled, lookup, simulated, trained  # noqa: E402
 
 commands = [controlled.controlled, trained.trained, simulated.simulated, lookup.speed]
 click.Group(help=__doc__, commands=[*commands, lookup.acceptance])()

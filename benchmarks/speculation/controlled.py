@@ -28,6 +28,7 @@ from worker import startup
 from worker.engine.pipeline import Pipeline
 from worker.engine.speculation.policy import Policy
 from worker.files import ModelFiles
+from worker.model import device
 from worker.model.drafters.qwen_mtp import Head
 from worker.options import Options
 
@@ -88,6 +89,8 @@ def controlled(folder: Path, tokens: int, runs: int, memory: int, attention: Any
         options: dict[str, Any] = common | {"attention": attention}
         off = Timed(folder, Options(speculate="off", **options))
         on = Timed(folder, Options(draft=write_head(folder, Path(scratch)), **options))
+        # The limit is the process's, and is set for one engine. Past it MLX would stall both.
+        device.raise_limit(mx.get_memory_limit())
         heading = "Streams | Controlled acceptance | Off, tokens/s | On | Ratio | Guesses a token"
         click.echo(f"| {heading} |\n{'|---' * 6}|")
         for streams, wanted[0] in _ROWS:
