@@ -18,6 +18,7 @@ from worker.model.kv.pool import Extent, heads_first
 # Queries in one call, where attention is unfused. Such a call also computes the scores that the
 # causal mask then hides, and smaller blocks have fewer of those.
 _GPU_BLOCK, _CPU_BLOCK = 512, 64
+_TILE = 16  # A block is a multiple of this many queries, to fill a matrix product's tiles.
 
 
 @dataclass(frozen=True)
@@ -98,31 +99,51 @@ def _in_blocks(
 ) -> mx.array:
     _, heads, count, _ = queries.shape
     length = keys.shape[2]
-    if count == 1:
-        return _once(queries, keys, values, sinks, how)
+    if count == 1:  # A GPU has a fused kernel for one query.
+        return (_once if device.on_gpu() else _unfused)(queries, keys, values, sinks, how)
     shapes = heads, *keys.shape[1::2], values.shape[3], 1 << (count.bit_length() - 1)
     if is_fused(*shapes, queries.dtype, bool(how.window), sinks is not None):
         return _once(queries, keys, values, sinks, how)
     row_bytes, turns = 2 * heads * length * queries.itemsize, _Turns(room)
     size = max(1, min(_GPU_BLOCK if device.on_gpu() else _CPU_BLOCK, room // row_bytes))
-    size = 1 << (size.bit_length() - 1)  # a whole number of the matrix product's tiles
+    size = size - size % _TILE or size
     for first in range(0, count, size):
         start, end = length - count + first, length - count + min(count, first + size)
         seen = slice(max(0, start + 1 - how.window) if how.window else 0, end)
         (block,) = turns.begin(size * row_bytes, [queries[:, :, first : first + size]])
-        turns.outputs.append(_once(block, keys[:, :, seen], values[:, :, seen], sinks, how))
+        turns.outputs.append(_unfused(block, keys[:, :, seen], values[:, :, seen], sinks, how))
     return _joined(turns.outputs, axis=2)
+
+
+def _unfused(
+    queries: mx.array, keys: mx.array, values: mx.array, sinks: mx.array | None, how: Scoring
+) -> mx.array:
+    """MLX's own unfused attention reads a KV head once for each query head, and masks every score.
+
+    Here a KV head's queries share one matrix product, and only the newest keys' scores are masked.
+    """
+    (_, heads, count, dim), (_, kv_heads, length, _) = queries.shape, keys.shape
+    if sinks is not None or (how.window and how.window < length):
+        return _once(queries, keys, values, sinks, how)
+    scores = (queries * how.scale).reshape(1, kv_heads, -1, dim) @ keys.swapaxes(2, 3)
+    if count > 1:
+        ceiling = _causal_ceiling(scores.dtype)[:count, :count]
+        masked = scores.reshape(heads, count, length).at[..., -count:].minimum(ceiling)
+        scores = masked.reshape(scores.shape)
+    return (mx.softmax(scores, axis=-1, precise=True) @ values).reshape(1, heads, count, -1)
+
+
+@cache
+def _causal_ceiling(dtype: mx.Dtype) -> mx.array:
+    """Infinite where a block's query may see a key of that block, and minus infinity elsewhere."""
+    size = _GPU_BLOCK if device.on_gpu() else _CPU_BLOCK
+    return mx.where(mx.tri(size, dtype=mx.bool_), mx.inf, -mx.inf).astype(dtype)
 
 
 def _once(
     queries: mx.array, keys: mx.array, values: mx.array, sinks: mx.array | None, how: Scoring
 ) -> mx.array:
-    _, heads, count, dim = queries.shape
-    if count == 1 and sinks is None and not device.on_gpu():
-        # The CPU would read a KV head once for each of its query heads. As one head's queries, they
-        # share a matrix product.
-        scores = (queries.reshape(1, keys.shape[1], -1, dim) * how.scale) @ keys.swapaxes(2, 3)
-        return (mx.softmax(scores, axis=-1, precise=True) @ values).reshape(1, heads, 1, -1)
+    count = queries.shape[2]
     return mx.fast.scaled_dot_product_attention(
         queries,
         keys,

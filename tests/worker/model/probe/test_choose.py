@@ -82,18 +82,18 @@ def patches():
 
 
 def no_causal_mask(patches):
-    def once(stock, queries, keys, values, sinks, how):
+    def attend(stock, queries, keys, values, sinks, how, room):
         return mx.fast.scaled_dot_product_attention(queries, keys, values, scale=how.scale)
 
-    patches.function(portable, "_once", once)
+    patches.function(portable, "_in_blocks", attend)
 
 
 def first_key_missed(patches):
-    def once(stock, queries, keys, values, *rest):
+    def attend(stock, queries, keys, values, *rest):
         first = int(keys.shape[2] > queries.shape[2])
         return stock(queries, keys[:, :, first:], values[:, :, first:], *rest)
 
-    patches.function(portable, "_once", once)
+    patches.function(portable, "_in_blocks", attend)
 
 
 def neighbours_page_read(patches):
@@ -156,8 +156,8 @@ def packed_chunks_share_pages(patches):
     patches.function(views.Packed, "__init__", packed)
 
 
-def window_one_too_wide(patches):
-    patches.function(views, "first_seen", lambda stock, at, size: stock(at, size and size + 1))
+def window_one_too_narrow(patches):
+    patches.function(views, "first_seen", lambda stock, at, size: stock(at, size and size - 1))
 
 
 @pytest.mark.parametrize("name", [name for name in SHAPES if name != "tiny"])
@@ -224,19 +224,19 @@ def test_a_window_is_checked_although_the_trial_is_too_short_to_fill_it(
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 1024}
     model = replace(load(write_model(tmp_path, dtype=mx.bfloat16, **layers)), kv_bits=bits)
     if faulty:
-        window_one_too_wide(patches)
+        window_one_too_narrow(patches)
     choice = choose(model)
     assert choice.mode.path == ("stock" if faulty else "portable")
     assert choice.passed_over.get("portable", "").startswith("sliding window is") == faulty
 
 
 def test_rounding_noise_passes_although_depth_makes_the_logits_diverge(tmp_path, choose, patches):
-    def once(stock, queries, keys, values, *rest):
+    def attend(stock, queries, keys, values, *rest):
         """Rounds only its result, as a GPU's kernel does. A CPU would match mlx-lm bit for bit."""
         exact = (array.astype(mx.float32) for array in (queries, keys, values))
         return stock(*exact, *rest).astype(queries.dtype)
 
-    patches.function(portable, "_once", once)
+    patches.function(portable, "_in_blocks", attend)
     model, tokens = load(narrowed(tmp_path, num_hidden_layers=12, num_experts=64)), prompt(24)
     theirs = model.module(mx.array([tokens]))[0].astype(mx.float32)
     ours = run(PagedRunner(model, Mode("portable")), row(0, 0, tokens, len(tokens)))
