@@ -20,6 +20,7 @@ from mlx_lm.utils import load_model
 from benchmarks.harness.server import MB, ROOT, Server, serve
 from gateway.bench.client import Client
 from protocol.files.adapters import CONFIG, WEIGHTS
+from protocol.frames import ATTENTION_PATHS
 from protocol.refs import ModelRef
 
 
@@ -68,7 +69,9 @@ async def _rate(server: Server, names: list[str], tokens: int) -> float:
     return tokens * sum(shares) / (end - start)
 
 
-async def _run(base: Path, folder: Path, names: list[str], tokens: int, rounds: int) -> None:
+async def _run(
+    base: Path, folder: Path, names: list[str], tokens: int, rounds: int, flags: list[str]
+) -> None:
     config = folder / "config.toml"
     settings = f'speculate = "off"\ndisk_cache = 0\nmodels.base.source = {json.dumps(str(base))}\n'
     config.write_text(settings)
@@ -77,7 +80,7 @@ async def _run(base: Path, folder: Path, names: list[str], tokens: int, rounds: 
         "one adapter": [names[0]] * len(names),
         "an adapter each": names,
     }
-    async with serve(ROOT, folder, quick=False) as server:
+    async with serve(ROOT, folder, *flags, quick=False) as server:
         await _rate(server, batches["the base"], tokens)  # Kernels compile at their first use.
         alone = [await _rate(server, batches["the base"], tokens) for _ in range(rounds)]
         before = await server.worker("base")
@@ -117,6 +120,7 @@ async def _run(base: Path, folder: Path, names: list[str], tokens: int, rounds: 
 @click.option("--key", "keys", multiple=True, help="Adapt only these, as self_attn.q_proj.")
 @click.option("--tokens", default=128, show_default=True, help="Of each reply.")
 @click.option("--rounds", default=3, show_default=True)
+@click.option("--attention", type=click.Choice(ATTENTION_PATHS))
 def main(
     model: ModelRef,
     adapters: int,
@@ -125,6 +129,7 @@ def main(
     keys: list[str],
     tokens: int,
     rounds: int,
+    attention: str | None,
 ) -> None:
     base, names = model.locate(download=True), [f"adapter{at}" for at in range(adapters)]
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,7 +137,8 @@ def main(
         for seed, name in enumerate(names):
             write_adapter(Path(scratch) / name, base, seed=seed, spread=1e-4, **shape)
         mx.clear_cache()
-        asyncio.run(_run(base, Path(scratch), names, tokens, rounds))
+        flags = [f"--attention={attention}"] if attention else []
+        asyncio.run(_run(base, Path(scratch), names, tokens, rounds, flags))
 
 
 if __name__ == "__main__":
