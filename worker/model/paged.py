@@ -30,6 +30,7 @@ from worker.model.load import Model
 from worker.model.runner import Runner, input_tokens
 
 Arrays = list[mx.array]
+Traces = dict[tuple[int, int], Callable[..., Any]]  # a compiled function, by the pool's capacity
 
 _KERNEL_TABLE_WIDTH = 1024  # at least, so that a growing context seldom needs a new trace
 _FAR_TOKENS = 1 << 22  # past any length at which a model changes how it attends
@@ -61,7 +62,7 @@ class PagedRunner(Runner):
         self._model, self._module = model, model.module
         self.mode = mode
         self._compiler = compiler
-        self._compiled: dict[tuple[int, int], Callable[..., Any]] = {}  # for the pool's capacity
+        self._traces: defaultdict[object, Traces] = defaultdict(dict)
         self._launcher = Launcher()
         traces = mx.compile if mode.path == "compiled" else None
         kernels = mode.path != "portable"
@@ -103,10 +104,30 @@ class PagedRunner(Runner):
     def rewind(self, kept: list[Kept]) -> None:
         self._rewinder.rewind(kept)
 
-    def decode_view(self, rows: list[Row], pool: Arrays) -> Ragged:
-        """For rows of one token, in this runner's pool or in one with the same page tables."""
-        located = self._locate(rows, len(rows), self._width(rows))
-        return Ragged(self.pages(pool), *located, 1, None if self._uses_kernel(rows) else rows)
+    def run_head(
+        self, head: Callable[..., Any], rows: list[Row], pool: Arrays, *inputs: mx.array
+    ) -> Any:
+        """Build a drafter's `head(view, patches, *inputs)`, compiled if a step of these rows is.
+
+        The rows decode equally many tokens. `pool` is this runner's, or has the same page tables.
+        """
+
+        def run(
+            offsets: mx.array,
+            tables: Arrays,
+            pool: Arrays,
+            count: int,
+            rows: list[Row] | None,
+            *inputs: mx.array,
+        ) -> Any:
+            view = Ragged(self.pages(pool), offsets, tables, count, rows)
+            with self.patched(view) as patches:
+                return head(view, patches, *inputs)
+
+        call = self._traced(self._traces[head], run) if self._compiles(rows) else run
+        located = self._locate(rows, len(rows), self._width(rows, traced=self._compiles(rows)))
+        by_row = None if self._uses_kernel(rows) else rows
+        return call(*located, pool, rows[0].count, by_row, *inputs)
 
     def _decode(self, rows: list[Row], tokens: mx.array) -> mx.array:
         if len({row.count for row in rows}) > 1 and not (self._gathers or self.layout.states):
@@ -162,6 +183,15 @@ class PagedRunner(Runner):
         path, saving = self.mode.path, self.mode.saving
         return path != "portable" and (not saving or saving.of(rows, self.pool.page_size) >= 0)
 
+    def _compiles(self, rows: list[Row]) -> bool:
+        return self.mode.path == "compiled" and self._uses_kernel(rows)
+
+    def _traced(self, traces: Traces, function: Callable[..., Any]) -> Callable[..., Any]:
+        if self.pool.capacity not in traces:
+            traces.clear()  # Traces for a smaller pool are dropped.
+            traces[self.pool.capacity] = self._compiler(partial(function))
+        return traces[self.pool.capacity]
+
     def _is_lone(self, rows: list[Row]) -> bool:
         """Whether this is one row, for which MLX's attention on a slice of the pool is best."""
         sliced = self._gathers or not self._batches(rows[0]) or not self._uses_kernel(rows)
@@ -177,18 +207,14 @@ class PagedRunner(Runner):
     def _pass(self, rows: list[Row], tokens: mx.array) -> mx.array:
         if self._is_lone(rows):
             return cast(mx.array, self._single(rows[0], tokens))
-        tokens, count, width = tokens.reshape(len(rows), -1), len(rows), self._width(rows)
+        tokens, count, compiles = tokens.reshape(len(rows), -1), len(rows), self._compiles(rows)
+        width = self._width(rows, traced=compiles)
         step = partial(self._ragged, rows=None if self._uses_kernel(rows) else rows)
-        if compiles := self.mode.path == "compiled" and self._uses_kernel(rows):
-            bank = self._model.adapters
-            traces = bank.traces if any(row.adapter for row in rows) else self._compiled
-            if self.pool.capacity not in traces:
-                traces.clear()  # Traces for a smaller pool are dropped.
-                traces[self.pool.capacity] = self._compiler(partial(self._ragged))
-            step = partial(traces[self.pool.capacity])
+        if compiles:
+            adapted = any(row.adapter for row in rows)
+            traces = self._model.adapters.traces if adapted else self._traces["step"]
+            step = partial(self._traced(traces, self._ragged))
             count = next(size for size in BATCH_SIZES if size >= count)
-            # A wide table costs the kernel nothing, but a gather reads all of it.
-            width = max(1 << (width - 1).bit_length(), 0 if self._gathers else _KERNEL_TABLE_WIDTH)
             if count > len(rows):
                 tokens = mx.pad(tokens, [(0, count - len(rows)), (0, 0)])
         shifts = [row.shift for row in rows] + [0] * (count - len(rows))
@@ -209,8 +235,11 @@ class PagedRunner(Runner):
         if log:
             self._rewinder.passes.append(Unverified(rows, before, log))
 
-    def _width(self, rows: list[Row]) -> int:
+    def _width(self, rows: list[Row], *, traced: bool = False) -> int:
+        """The page tables' width. Each needs a trace of its own, so a traced step has few."""
         pages = pages_for(max(row.end for row in rows), self.pool.page_size)
+        if traced:  # A wide table costs the kernel nothing, but a gather reads all of it.
+            return max(1 << (pages - 1).bit_length(), 0 if self._gathers else _KERNEL_TABLE_WIDTH)
         return pages if self._gathers else max(pages, kernel.LEAST_INPUT)
 
     def _locate(self, rows: list[Row], count: int, width: int) -> tuple[mx.array, Arrays]:
@@ -264,7 +293,7 @@ class PagedRunner(Runner):
     def _packed(self, rows: list[Row], tokens: mx.array) -> mx.array | None:
         pages, ends = self.pages(self.pool.arrays), list(accumulate(row.count for row in rows))
         decodes = list(takewhile(lambda r: r.count == r.logits == 1 and self._batches(r), rows))
-        view = Packed(pages, rows, self.decode_view(decodes, pages.arrays) if decodes else None)
+        view = Packed(pages, rows, self._decode_view(decodes, pages) if decodes else None)
         wanted = [
             at for r, end in zip(rows, ends, strict=True) for at in range(end - r.outputs, end)
         ]
@@ -285,6 +314,10 @@ class PagedRunner(Runner):
             self.states.keep(own, segment.states())
         self.hidden = hidden[0] if hidden else None
         return logits.squeeze(1) if wanted else None
+
+    def _decode_view(self, rows: list[Row], pages: Pages) -> Ragged:
+        located = self._locate(rows, len(rows), self._width(rows))
+        return Ragged(pages, *located, 1, None if self._uses_kernel(rows) else rows)
 
     def _segments(self, calls: list[list[Row]]) -> list[mixers.Segment]:
         segments: list[mixers.Segment] = []

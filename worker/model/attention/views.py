@@ -207,7 +207,7 @@ class Ragged(View):
         super().__init__(pages)
         self.offset, self.end = offsets, offsets + count
         self._tables = tables  # of the full pool, and then of the window pool
-        self._positions = offsets[:, None] + mx.arange(count)
+        self.positions = offsets[:, None] + mx.arange(count)
         self._back = mx.arange(1 - tables[0].shape[1] * pages.size, 1)  # from the newest key
         self._rows = rows
         self._padded: dict[int | None, tuple[mx.array, mx.array]] = {}
@@ -221,10 +221,10 @@ class Ragged(View):
 
     @cached_property
     def _ends(self) -> mx.array:
-        return kernel.padded(self._positions.flatten() + 1)
+        return kernel.padded(self.positions.flatten() + 1)
 
     def _new_slots(self, sliding: bool) -> mx.array:
-        return self._slots_at(self._positions, sliding)
+        return self._slots_at(self.positions, sliding)
 
     def _slots_at(self, positions: mx.array, sliding: bool) -> mx.array:
         size = self.pages.size
@@ -236,8 +236,8 @@ class Ragged(View):
         if layer.window not in self._padded:
             length = len(self._back)
             if layer.window:
-                length = min(length, layer.window + self._positions.shape[1] - 1)
-            positions = self._positions[:, -1:] + self._back[-length:]
+                length = min(length, layer.window + self.positions.shape[1] - 1)
+            positions = self.positions[:, -1:] + self._back[-length:]
             found = self._slots_at(mx.maximum(positions, 0), bool(layer.window))
             self._padded[layer.window] = positions, found
         return self._padded[layer.window]
@@ -248,7 +248,7 @@ class Ragged(View):
         return [mx.take(array, found, axis=0).transpose(0, 2, 1, 3) for array in arrays]
 
     def _mask(self, layer: KVLayer, window: int | None, as_array: bool) -> Mask:
-        keys, queries = self._padded_for(layer)[0][:, None], self._positions[:, :, None]
+        keys, queries = self._padded_for(layer)[0][:, None], self.positions[:, :, None]
         mask = (keys >= 0) & (keys <= queries)
         if window:
             mask &= keys > queries - window
@@ -269,7 +269,7 @@ class Packed(Ragged):
         tables = [mx.zeros((len(offsets), 1), mx.int32)] * 2
         super().__init__(pages, mx.array(offsets), tables, 1, None)
         self._all, self._decodes = rows, decodes
-        self._first = len(decodes._positions) if decodes else 0
+        self._first = len(decodes.positions) if decodes else 0
         # A prompt is cut wherever it needs a snapshot, but attention can take its pieces as one.
         pieces = [list(own) for _, own in groupby(rows[self._first :], lambda row: row.slot)]
         self._chunks = [_joined(own) for own in pieces]

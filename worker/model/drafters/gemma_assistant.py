@@ -18,10 +18,12 @@ from msgspec import structs
 from protocol.files.drafters import DrafterFiles
 from worker.files import Misfit
 from worker.model.attention.portable import Scoring
+from worker.model.attention.views import View
 from worker.model.batch import Batch, Row
 from worker.model.drafters.head import HeadDrafter
 from worker.model.drafters.weights import Weights, fill, require_equal
 from worker.model.hooks import attention
+from worker.model.hooks.patch import Patches
 from worker.model.kv.layout import Item, KVLayer, Layout
 from worker.model.kv.states import States
 from worker.model.load import Model
@@ -114,28 +116,32 @@ class GemmaAssistant(HeadDrafter):
             self._built = self._keep_hidden(rows, hidden, [row.logits for row in rows])
 
     def draft(self, rows: list[Row], ahead: int) -> mx.array:
-        assistant, trunk = self._assistant, self._model.structure.trunk
         last = [structs.replace(row, start=row.start - ahead - 1) for row in rows]
-        view = self._target.decode_view(last, self._target.pool.arrays)
         positions = mx.array([row.start + row.shift for row in last])
+        inputs = input_tokens(rows, None), self._hidden if ahead else self._last_hidden(rows)
+        logits, self._hidden = self._target.run_head(
+            self._predict, last, self._target.pool.arrays, *inputs, positions
+        )
+        mx.async_eval(logits, self._hidden)
+        return cast(mx.array, logits)
 
+    def _predict(
+        self, view: View, patches: Patches, tokens: mx.array, hidden: mx.array, positions: mx.array
+    ) -> tuple[mx.array, mx.array]:
         def attend(_: object, queries: mx.array, layer: KVLayer, *__: object, **how: Any) -> Any:
             # The window is that of the next token, whose own key is not there yet.
             window = layer.window and layer.window - 1
             return view.attend(queries, Scoring(layer, how["scale"], window, None))
 
-        with self._target.patched(view) as patches:
-            attention.wrap(patches, self._model.structure.namespaces, attend)
-            embeddings = trunk.embed_tokens(input_tokens(rows, None)) * trunk.embed_scale
-            hidden = self._hidden if ahead else self._last_hidden(rows)
-            x = assistant.pre_projection(mx.concatenate([embeddings, hidden], axis=-1))[:, None]
-            for layer in assistant.model.layers:
-                shared = self._shared[layer.self_attn.is_sliding], None
-                x, *_ = layer(x, shared_kv=shared, offset=positions)
-            x = assistant.model.norm(x).squeeze(1)
-            self._hidden, logits = assistant.post_projection(x), assistant.logits(x)
-        mx.async_eval(logits, self._hidden)
-        return logits
+        attention.wrap(patches, self._model.structure.namespaces, attend)
+        assistant, trunk = self._assistant, self._model.structure.trunk
+        embeddings = trunk.embed_tokens(tokens) * trunk.embed_scale
+        x = assistant.pre_projection(mx.concatenate([embeddings, hidden], axis=-1))[:, None]
+        for layer in assistant.model.layers:
+            shared = self._shared[layer.self_attn.is_sliding], None
+            x, *_ = layer(x, shared_kv=shared, offset=positions)
+        x = assistant.model.norm(x).squeeze(1)
+        return assistant.logits(x), assistant.post_projection(x)
 
 
 def _kv_shape(layer: Any) -> tuple[int, int]:

@@ -23,15 +23,16 @@ from protocol.files.drafters import DrafterFiles, in_head
 from protocol.files.folder import BUNDLED_HEADS
 from worker.files import Misfit
 from worker.model import device
-from worker.model.attention.views import LayerCache, Packed
+from worker.model.attention.views import LayerCache, Packed, Ragged
 from worker.model.batch import Batch, Row
 from worker.model.drafters.head import HeadDrafter
 from worker.model.drafters.weights import Weights, fill, require_equal
 from worker.model.hooks import attention
+from worker.model.hooks.patch import Patches
 from worker.model.kv.layout import KVLayer, Layout
 from worker.model.kv.states import States
 from worker.model.load import Model
-from worker.model.paged import PagedRunner
+from worker.model.paged import Arrays, PagedRunner
 from worker.model.runner import input_tokens
 
 _TARGETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
@@ -83,29 +84,41 @@ class QwenHead(HeadDrafter):
         self._layer = replace(cast(KVLayer, self.layout.layers[0]), skips=1)
 
     def follow(self, batch: Batch, sampled: mx.array | None) -> None:
-        """Only keys and values are wanted, so the head's attention and MLP never run here."""
-        rows, hidden, layer = batch.rows, self._target.hidden, self._head.layers[0]
+        rows, hidden, target, pool = batch.rows, self._target.hidden, self._target, self.pool
         assert hidden is not None
-        view = Packed(self._target.pages(self.pool.arrays), rows, None)
-        with self._target.patched(view) as patches:
-            attention.wrap(patches, self._model.structure.namespaces, _unattended)
-            x = self._head.join(
-                self._embed(input_tokens(rows, sampled)), self._before(rows, hidden)
-            )
-            layer.self_attn(layer.input_layernorm(x), None, LayerCache(view, self._layer))
-        self._built = self.pool.arrays + self._keep_hidden(rows, hidden, [r.count for r in rows])
+        inputs = input_tokens(rows, sampled), self._before(rows, hidden)
+        if all(row.decodes and row.count == rows[0].count for row in rows):
+            pool.arrays = target.run_head(self._write, rows, pool.arrays, *inputs)
+        else:
+            view = Packed(target.pages(pool.arrays), rows, None)
+            with target.patched(view) as patches:
+                self._write(view, patches, *inputs)
+        self._built = pool.arrays + self._keep_hidden(rows, hidden, [row.count for row in rows])
 
     def draft(self, rows: list[Row], ahead: int) -> mx.array:
-        view = self._target.decode_view(rows, self.pool.arrays)
-        with self._target.patched(view):
-            embeddings = self._embed(input_tokens(rows, None))
-            x = self._head.join(embeddings, self._hidden if ahead else self._last_hidden(rows))
-            x = self._head.layers[0](x, None, LayerCache(view, self._layer))
-            self._hidden = self._head.norm(x).squeeze(1)
-            logits: mx.array = self._project(self._hidden)
+        inputs = input_tokens(rows, None), self._hidden if ahead else self._last_hidden(rows)
+        logits, self._hidden, self.pool.arrays = self._target.run_head(
+            self._predict, rows, self.pool.arrays, *inputs
+        )
         device.wait()  # Work that still reads the pool would make this pass's write copy it.
         mx.async_eval(logits, self._hidden)
-        return logits
+        return cast(mx.array, logits)
+
+    def _write(self, view: Ragged, patches: Patches, tokens: mx.array, before: mx.array) -> Arrays:
+        """Only keys and values are wanted, so the head's attention and MLP never run here."""
+        attention.wrap(patches, self._model.structure.namespaces, _unattended)
+        layer, x = self._head.layers[0], self._head.join(self._embed(tokens), before)
+        x = layer.input_layernorm(x.reshape(*view.positions.shape, -1))
+        layer.self_attn(x, None, LayerCache(view, self._layer))
+        return view.pages.arrays
+
+    def _predict(
+        self, view: Ragged, _: Patches, tokens: mx.array, before: mx.array
+    ) -> tuple[mx.array, mx.array, Arrays]:
+        x = self._head.join(self._embed(tokens), before)
+        x = self._head.layers[0](x, None, LayerCache(view, self._layer))
+        hidden = self._head.norm(x).squeeze(1)
+        return self._project(hidden), hidden, view.pages.arrays
 
     def _before(self, rows: list[Row], hidden: mx.array) -> mx.array:
         """For each of the rows' tokens, the target's hidden state at the token before it."""

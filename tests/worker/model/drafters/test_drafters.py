@@ -79,10 +79,20 @@ def worst_error(drafter, rounds):
     return max(errors)
 
 
-@pytest.mark.parametrize("name", PAIRS)
-def test_its_logits_are_the_references_in_a_batch_after_hits_and_misses(tmp_path, rounds, name):
+@pytest.mark.parametrize(
+    ("name", "attention"),
+    [
+        *((name, "portable") for name in PAIRS),
+        ("sidecar", "compiled"),
+        ("assistant with clusters", "compiled"),
+    ],
+)
+def test_its_logits_are_the_references_in_a_batch_after_hits_and_misses(
+    tmp_path, monkeypatch, rounds, name, attention
+):
+    compilable.stand_in(monkeypatch.setattr)
     target, drafter = pair(tmp_path, name)
-    local = LocalEngine(target, draft=drafter.draft, draft_tokens=3)
+    local = LocalEngine(target, draft=drafter.draft, draft_tokens=3, attention=attention)
     local.generate(*(request(prompt(length), 14, sampling=HOT) for length in (1, 9, 40)))
     assert 0 < local.engine.load().accepted < local.engine.load().guessed
     assert worst_error(drafter, rounds) < 1e-3
