@@ -109,5 +109,6 @@ def _masked(low: mx.array, routing: Routing) -> mx.array:
 
 
 def _add(y: mx.array, z: mx.array, scales: mx.array, dtype: mx.Dtype) -> mx.array:
-    """Rounds where mlx-lm does."""
-    return y + (scales.astype(z.dtype) * z).astype(dtype).reshape(y.shape)
+    """Rounds where mlx-lm does. Reshaping comes first, so that the rest compiles to one kernel."""
+    scales = scales.reshape(*y.shape[:-1], 1) if scales.size > 1 else scales
+    return y + (scales.astype(z.dtype) * z.reshape(y.shape)).astype(dtype)
