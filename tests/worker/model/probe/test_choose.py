@@ -156,6 +156,13 @@ def packed_chunks_share_pages(patches):
     patches.function(views.Packed, "__init__", packed)
 
 
+def window_one_too_wide(patches):
+    def attend(stock, view, queries, how):
+        return stock(view, queries, replace(how, window=how.window and how.window + 1))
+
+    patches.function(views.View, "attend", attend)
+
+
 def window_one_too_narrow(patches):
     patches.function(views, "first_seen", lambda stock, at, size: stock(at, size and size - 1))
 
@@ -217,14 +224,14 @@ def test_a_fault_between_packed_chunks_costs_only_packing(hybrid, choose, patche
 
 
 @pytest.mark.parametrize("bits", [None, 8])
-@pytest.mark.parametrize("faulty", [False, True])
+@pytest.mark.parametrize("fault", [None, window_one_too_wide, window_one_too_narrow])
 def test_a_window_is_checked_although_the_trial_is_too_short_to_fill_it(
-    tmp_path, choose, patches, faulty, bits
+    tmp_path, choose, patches, fault, bits
 ):
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 1024}
     model = replace(load(write_model(tmp_path, dtype=mx.bfloat16, **layers)), kv_bits=bits)
-    if faulty:
-        window_one_too_narrow(patches)
+    if faulty := bool(fault):
+        fault(patches)
     choice = choose(model)
     assert choice.mode.path == ("stock" if faulty else "portable")
     assert choice.passed_over.get("portable", "").startswith("sliding window is") == faulty
