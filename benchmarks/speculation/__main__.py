@@ -4,7 +4,7 @@ import click
 
 from worker import environment
 
-environment.prepare(wired=False)  # Some of these run an engine here, as a worker would.
+environment.prepare(wired=False)  # Some commands run an engine in this process, with no worker.
 
 from benchmarks.speculation import controlled, lookup, simulated, trained  # noqa: E402
 

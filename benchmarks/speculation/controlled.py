@@ -89,7 +89,7 @@ def controlled(folder: Path, tokens: int, runs: int, memory: int, attention: Any
         options: dict[str, Any] = common | {"attention": attention}
         off = Timed(folder, Options(speculate="off", **options))
         on = Timed(folder, Options(draft=write_head(folder, Path(scratch)), **options))
-        # The limit is the process's, and is set for one engine. Past it MLX would stall both.
+        # MLX has one memory limit a process, which each engine set for itself alone. So double it.
         device.raise_limit(mx.get_memory_limit())
         heading = "Streams | Controlled acceptance | Off, tokens/s | On | Ratio | Guesses a token"
         click.echo(f"| {heading} |\n{'|---' * 6}|")

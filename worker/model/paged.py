@@ -62,7 +62,7 @@ class PagedRunner(Runner):
         self._model, self._module = model, model.module
         self.mode = mode
         self._compiler = compiler
-        self._traces: defaultdict[object, Traces] = defaultdict(dict)
+        self._traces: defaultdict[object, Traces] = defaultdict(dict)  # by the function traced
         self._launcher = Launcher()
         traces = mx.compile if mode.path == "compiled" else None
         kernels = mode.path != "portable"
@@ -124,10 +124,10 @@ class PagedRunner(Runner):
             with self.patched(view) as patches:
                 return head(view, patches, *inputs)
 
-        call = self._traced(self._traces[head], run) if self._compiles(rows) else run
-        located = self._locate(rows, len(rows), self._width(rows, traced=self._compiles(rows)))
-        by_row = None if self._uses_kernel(rows) else rows
-        return call(*located, pool, rows[0].count, by_row, *inputs)
+        portable_rows, compiles = self._attention_for(rows)
+        call = self._traced(self._traces[head], run) if compiles else run
+        located = self._locate(rows, len(rows), self._width(rows, traced=compiles))
+        return call(*located, pool, rows[0].count, portable_rows, *inputs)
 
     def _decode(self, rows: list[Row], tokens: mx.array) -> mx.array:
         if len({row.count for row in rows}) > 1 and not (self._gathers or self.layout.states):
@@ -183,8 +183,9 @@ class PagedRunner(Runner):
         path, saving = self.mode.path, self.mode.saving
         return path != "portable" and (not saving or saving.of(rows, self.pool.page_size) >= 0)
 
-    def _compiles(self, rows: list[Row]) -> bool:
-        return self.mode.path == "compiled" and self._uses_kernel(rows)
+    def _attention_for(self, rows: list[Row]) -> tuple[list[Row] | None, bool]:
+        """The rows for `Ragged`, or None if the kernel takes them, and whether to compile."""
+        return (None, self.mode.path == "compiled") if self._uses_kernel(rows) else (rows, False)
 
     def _traced(self, traces: Traces, function: Callable[..., Any]) -> Callable[..., Any]:
         if self.pool.capacity not in traces:
@@ -207,12 +208,13 @@ class PagedRunner(Runner):
     def _pass(self, rows: list[Row], tokens: mx.array) -> mx.array:
         if self._is_lone(rows):
             return cast(mx.array, self._single(rows[0], tokens))
-        tokens, count, compiles = tokens.reshape(len(rows), -1), len(rows), self._compiles(rows)
+        tokens, count = tokens.reshape(len(rows), -1), len(rows)
+        portable_rows, compiles = self._attention_for(rows)
         width = self._width(rows, traced=compiles)
-        step = partial(self._ragged, rows=None if self._uses_kernel(rows) else rows)
+        step = partial(self._ragged, rows=portable_rows)
         if compiles:
             adapted = any(row.adapter for row in rows)
-            traces = self._model.adapters.traces if adapted else self._traces["step"]
+            traces = self._model.adapters.traces if adapted else self._traces[self._ragged]
             step = partial(self._traced(traces, self._ragged))
             count = next(size for size in BATCH_SIZES if size >= count)
             if count > len(rows):
@@ -236,7 +238,7 @@ class PagedRunner(Runner):
             self._rewinder.passes.append(Unverified(rows, before, log))
 
     def _width(self, rows: list[Row], *, traced: bool = False) -> int:
-        """The page tables' width. Each needs a trace of its own, so a traced step has few."""
+        """The page tables' width. Each width needs its own trace, so `traced` rounds it up."""
         pages = pages_for(max(row.end for row in rows), self.pool.page_size)
         if traced:  # A wide table costs the kernel nothing, but a gather reads all of it.
             return max(1 << (pages - 1).bit_length(), 0 if self._gathers else _KERNEL_TABLE_WIDTH)
@@ -317,7 +319,8 @@ class PagedRunner(Runner):
 
     def _decode_view(self, rows: list[Row], pages: Pages) -> Ragged:
         located = self._locate(rows, len(rows), self._width(rows))
-        return Ragged(pages, *located, 1, None if self._uses_kernel(rows) else rows)
+        portable_rows, _ = self._attention_for(rows)
+        return Ragged(pages, *located, 1, portable_rows)
 
     def _segments(self, calls: list[list[Row]]) -> list[mixers.Segment]:
         segments: list[mixers.Segment] = []

@@ -105,7 +105,7 @@ def _in_blocks(
     if is_fused(*shapes, queries.dtype, bool(how.window), sinks is not None):
         return _once(queries, keys, values, sinks, how)
     row_bytes, turns = 2 * heads * length * queries.itemsize, _Turns(room)
-    size = max(1, min(_GPU_BLOCK if device.on_gpu() else _CPU_BLOCK, room // row_bytes))
+    size = max(1, min(_largest_block(), room // row_bytes))
     size = size - size % _TILE or size
     for first in range(0, count, size):
         start, end = length - count + first, length - count + min(count, first + size)
@@ -136,8 +136,11 @@ def _unfused(
 @cache
 def _causal_ceiling(dtype: mx.Dtype) -> mx.array:
     """Infinite where a block's query may see a key of that block, and minus infinity elsewhere."""
-    size = _GPU_BLOCK if device.on_gpu() else _CPU_BLOCK
-    return mx.where(mx.tri(size, dtype=mx.bool_), mx.inf, -mx.inf).astype(dtype)
+    return mx.where(mx.tri(_largest_block(), dtype=mx.bool_), mx.inf, -mx.inf).astype(dtype)
+
+
+def _largest_block() -> int:
+    return _GPU_BLOCK if device.on_gpu() else _CPU_BLOCK
 
 
 def _once(
