@@ -19,6 +19,9 @@ from worker.model.hooks.patch import Patches
 
 Stock = Callable[..., mx.array]
 
+_MATRIX_ROWS = 8  # With fewer rows, MLX reads quantised weights once for each.
+_WORTH_PADDING = 1 << 15  # outputs. With fewer, its matrix kernel leaves most of the GPU idle.
+
 
 def install(patches: Patches, *, kernels: bool) -> None:
     """Without `kernels` only MLX's own operations are used, as befits the fallback path."""
@@ -32,8 +35,12 @@ def install(patches: Patches, *, kernels: bool) -> None:
         patches.function(Linear, "__call__", linear.multiply)
 
 
-def _flat(stock: Stock, layer: object, x: mx.array) -> mx.array:
-    """MLX would read quantised weights once for each row of `[rows, 1, width]`."""
+def _flat(stock: Stock, layer: Any, x: mx.array) -> mx.array:
+    """MLX would read quantised weights once for each row of `[rows, 1, width]`, or of a few."""
+    rows = x.size // x.shape[-1]
+    if 1 < rows < _MATRIX_ROWS and rows * len(layer.weight) >= _WORTH_PADDING:
+        padded = mx.pad(x.reshape(rows, -1), [(0, _MATRIX_ROWS - rows), (0, 0)])
+        return stock(layer, padded)[:rows].reshape(*x.shape[:-1], -1)
     if x.ndim < 3 or len(x) == 1:
         return stock(layer, x)
     return mx.unflatten(stock(layer, x.flatten(0, -2)), 0, x.shape[:-1])

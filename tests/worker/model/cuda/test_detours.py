@@ -21,9 +21,19 @@ def test_many_rows_rotate_however_few_their_dimensions(dims, count):
 
 
 @pytest.mark.skipif(device.on_gpu(), reason="it would spend minutes compiling MLX's kernels")
-def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch):
-    layer, head = nn.QuantizedLinear(64, 64), nn.QuantizedEmbedding(32, 64)
-    x = mx.random.normal((5, 1, 64))
+@pytest.mark.parametrize(
+    ("tokens", "vocabulary", "reached"),
+    [
+        ((5, 1), 32, [(5, 64), (5, 64)]),
+        ((5, 1), 8192, [(5, 64), (8, 64)]),
+        ((1, 4), 8192, [(1, 4, 64), (8, 64)]),
+        ((3, 3), 8192, [(9, 64), (9, 64)]),
+        ((1, 1), 32768, [(1, 1, 64), (1, 1, 64)]),
+    ],
+)
+def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch, tokens, vocabulary, reached):
+    layer, head = nn.QuantizedLinear(64, 64), nn.QuantizedEmbedding(vocabulary, 64)
+    x = mx.random.normal((*tokens, 64))
     expected, shapes, product = head.as_linear(layer(x)), [], mx.quantized_matmul
 
     def noting(x, *arguments, **options):
@@ -34,7 +44,7 @@ def test_a_batch_reaches_quantised_weights_as_one_matrix(monkeypatch):
     with Patches() as patches:
         detours.install(patches, kernels=False)
         found = head.as_linear(layer(x))
-    assert shapes == [(5, 64)] * 2
+    assert shapes == reached
     assert found.shape == expected.shape
     assert mx.allclose(found, expected, atol=1e-4)
 
