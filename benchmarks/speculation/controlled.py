@@ -34,6 +34,7 @@ from worker.options import Options
 
 _ROWS = [(1, 0.8), (4, 0.8), (16, 0.8), (1, 0.3), (16, 0.3)]  # streams, and acceptance
 _TEMPERATURE = 1e4
+_WARM_UP_TOKENS = 16
 
 
 class Timed:
@@ -96,9 +97,11 @@ def controlled(folder: Path, tokens: int, runs: int, memory: int, attention: Any
         for streams, wanted[0] in _ROWS:
             assert on.engine._speculation
             on.engine._speculation.policy = Policy()  # so that no row lives on another's balance
+            off.rate(streams, _WARM_UP_TOKENS, rng)
+            on.rate(streams, tokens, rng)  # in full, as it has costs to learn
             before = on.engine.load().guessed
-            pairs = [[e.rate(streams, tokens, rng) for e in (off, on)] for _ in range(1 + runs)]
-            plain, ours = map(statistics.median, zip(*pairs[1:], strict=True))
-            guesses = (on.engine.load().guessed - before) / (streams * tokens * len(pairs))
+            pairs = [[e.rate(streams, tokens, rng) for e in (off, on)] for _ in range(runs)]
+            plain, ours = map(statistics.median, zip(*pairs, strict=True))
+            guesses = (on.engine.load().guessed - before) / (streams * tokens * runs)
             figures = f"{plain:.1f} | {ours:.1f} | {ours / plain:.2f} | {guesses:.2f}"
             click.echo(f"| {streams} | {wanted[0]:.0%} | {figures} |")
