@@ -14,6 +14,7 @@ import httpx2
 from gateway.bench.launch import SERVE, launch
 from protocol.frames import Generate, Output
 from protocol.refs import ModelRef
+from worker import environment
 from worker.cache.geometry import Footprint, Geometry
 from worker.cache.store import Store
 from worker.engine.pacing import Pacer
@@ -38,6 +39,7 @@ def main() -> None:
 @click.option("--tokens", default=1000)
 def restore(model: ModelRef, tokens: int) -> None:
     """Time a prompt's first token cold, and in a fresh engine that has it only on disk."""
+    environment.prepare(wired=False)  # as a worker does, before MLX is imported
     from worker.startup import start
 
     folder = model.locate(download=True)
