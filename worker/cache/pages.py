@@ -10,7 +10,7 @@ from worker.cache.eviction import EvictionOrder
 
 SCRATCH = 0  # the page that no sequence owns; padding reads and writes go there
 _GAP = re.compile(rb"\x00+")
-_GROWTH = 1.25
+_GROWTH = 2  # Growths must be few: after each, every kind of compiled step is traced again.
 
 
 class Pages:
@@ -117,7 +117,7 @@ class Pages:
         return tail if fits_at_tail else None
 
     def _grow(self, capacity: int) -> None:
-        capacity = max(capacity, int(self.capacity * _GROWTH), self.capacity + self._min_growth)
+        capacity = max(capacity, self.capacity * _GROWTH, self.capacity + self._min_growth)
         # Growing holds one old array beside its successor. If the next growth would have no memory
         # for that, this one is the last.
         if capacity > self._copyable:

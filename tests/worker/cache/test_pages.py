@@ -14,11 +14,20 @@ def test_a_pool_starts_small_and_grows_to_its_cap():
 
 
 def test_a_pool_that_would_grow_too_large_to_copy_jumps_to_its_cap():
-    pages, capacities = Pages(1000, min_growth=10, copyable=41), set()
+    pages, capacities = Pages(1000, min_growth=10, copyable=44), set()
     for _ in range(1000):
         pages.take(1)
         capacities.add(pages.capacity)
-    assert sorted(capacities) == [11, 21, 31, 41, 1001]
+    assert sorted(capacities) == [11, 22, 44, 1001]
+
+
+def test_a_pool_seldom_grows_on_its_way_to_8_gb():
+    geometry = Geometry.fit(Footprint(1 << 16, 0, 0), 1 << 17, 8 << 30, 0)
+    pool, capacities = Store(geometry).pages, set()
+    while pool.available:
+        pool.take(1)
+        capacities.add(pool.capacity)
+    assert len(capacities) <= 9
 
 
 @pytest.mark.parametrize("name", ["pages", "window_pages"])
@@ -29,7 +38,7 @@ def test_each_pool_of_a_store_is_copied_only_while_its_tokens_fit_in_scratch_mem
         pool.take(1)
         capacities.add(pool.capacity)
     *_, last_copied, cap = sorted(capacities)
-    assert 1500 < last_copied * geometry.page_size <= 2000
+    assert 1000 < last_copied * geometry.page_size <= 2000
     assert cap == pool.total + 1
 
 
