@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten
 from mlx_lm.utils import quantize_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, narrow
 from gateway.bench.workloads import TASK, WORDS
 
 COMMON = {
@@ -98,9 +98,13 @@ def write_tokenizer(folder: Path, size: int) -> None:
 @click.option("--bits", type=click.Choice([4, 8]), help="Quantise the weights.")
 @click.option("--puppet", is_flag=True, help="Make it count through its vocabulary.")
 @click.option("--layers", type=click.IntRange(1), help="In place of the shape's own number.")
-def main(shape: str, folder: Path, bits: int | None, puppet: bool, layers: int | None) -> None:
+@click.option("--narrow", "narrowed", is_flag=True, help="Make each layer tiny, for a CPU.")
+def main(
+    shape: str, folder: Path, bits: int | None, puppet: bool, layers: int | None, narrowed: bool
+) -> None:
+    sizes = narrow(SHAPES[shape]) | {"dtype": "float32"} if narrowed else SHAPES[shape]
     depth = {"num_hidden_layers": layers} if layers else {}
-    write_checkpoint(folder, SHAPES[shape] | depth, bits, puppet)
+    write_checkpoint(folder, sizes | depth, bits, puppet)
 
 
 if __name__ == "__main__":

@@ -84,3 +84,20 @@ SHAPES: dict[str, dict[str, Any]] = {
         "vocab_size": 1024,
     },
 }
+
+
+def narrow(shape: dict[str, Any]) -> dict[str, Any]:
+    """Small enough for a CPU, with the shape's layers, its types and its 8 experts a token."""
+    sizes = {
+        **_sizes(64, shape["num_hidden_layers"], 2, 1, 64),
+        "head_dim": 64,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "num_experts": 16,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+        "vocab_size": 512,
+    }
+    return {name: sizes.get(name, value) for name, value in shape.items()}

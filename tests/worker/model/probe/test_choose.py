@@ -9,7 +9,7 @@ import pytest
 from msgspec import structs
 
 from benchmarks.checkpoint import write_checkpoint
-from benchmarks.shapes import SHAPES
+from benchmarks.shapes import SHAPES, narrow
 from tests.support import compilable, metal
 from tests.support.batches import row, run
 from tests.support.models import write_model
@@ -27,31 +27,10 @@ from worker.model.probe.trial import Trial
 
 GPU_TRIAL = Trial(16, ((19, 32, 46), (1,), (15,), (5,)), 3)
 
-# Laid over a published shape, which keeps its kinds of layer, its types and its 8 experts a token.
-NARROW = {
-    "hidden_size": 64,
-    "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 64,
-    "intermediate_size": 64,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
-    "vocab_size": 512,
-}
-FEW_EXPERTS = {
-    "num_experts": 16,
-    "moe_intermediate_size": 64,
-    "shared_expert_intermediate_size": 64,
-}
-
 
 def narrowed(folder, name="qwen3.5-35b-a3b", **overrides):
-    experts = FEW_EXPERTS if "num_experts" in SHAPES[name] else {}
-    write_checkpoint(folder, SHAPES[name] | NARROW | experts | overrides, bits=4)
+    shallow = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    write_checkpoint(folder, narrow(SHAPES[name]) | shallow | overrides, bits=4)
     return folder
 
 
