@@ -62,15 +62,16 @@ class Timed:
             self.engine.add(request)
 
     def take_turn(self) -> None:
-        began = time.perf_counter()
+        began, pipeline = time.perf_counter(), self.engine._pipeline
         self._away += began - self._left
+        if pipeline._ended:  # or its policy would count the other engine's turn
+            pipeline._ended += began - self._left
         while self.engine.busy and time.perf_counter() < began + _TURN_SECONDS:
             garbage.collect_if_due()
             self.engine.step()
-        self.engine._pipeline.settle()
+        pipeline.settle()
         device.wait()
         self._left = time.perf_counter()
-        self.engine._pipeline._ended = None  # or its policy would count the other engine's turn
 
     def window(self) -> tuple[int, float]:
         """The tokens and seconds from when the last stream begins until the first ends."""

@@ -112,6 +112,8 @@ class Pipeline:
                 hits[span.sequence] = max(0, len(tokens) - 1)
         if hits:
             self._runner.rewind(kept)
+            device.wait()  # The rollback is part of this step's cost, and the next may not guess.
+            ended = self._ended = time.perf_counter()
         if self._speculation and not step.plan.prefill:
             rows, seconds = len(step.plan.spans), ended - step.began
             self._speculation.record(rows, hits, seconds, usual=step.overlapped)

@@ -14,9 +14,10 @@ DEPTHS = (0, 1, 2, 3, 4, 6)
 class Device:
     """`cost` is a step's time at each depth, in plain steps."""
 
-    def __init__(self, cost, noise=0.05):
+    def __init__(self, cost, noise=0.05, resuming=0):
         self.policy, self.acceptance = Policy(), Acceptance(0.7)
         self.cost, self.noise, self.rng, self.steps = cost, noise, random.Random(0), 0
+        self.resuming, self.guessed = resuming, False  # A plain step after guesses costs this more.
 
     def run(self, rate, tokens=4000, rows=1, context=lambda _: 0, plain=lambda _: 1):
         """The speed, as a multiple of that without guesses."""
@@ -29,9 +30,11 @@ class Device:
             while hits < depth and self.rng.random() < rate:
                 hits += 1
             took = plain(said) * self.cost(depth) * self.rng.lognormvariate(0, self.noise)
+            resumes, self.guessed = self.guessed and not depth, bool(depth)
+            took += plain(said) * self.resuming * resumes
             self.steps += 1
             self.acceptance.record(self.steps, depth, hits)
-            self.policy.record(size, option, took, hits, usual=True)
+            self.policy.record(size, option, took, hits, usual=not resumes)
             without += plain(said) * (1 + hits)
             said, seconds = said + 1 + hits, seconds + took
         return without / seconds
@@ -54,6 +57,11 @@ COSTS = {
 def test_it_never_loses_and_comes_near_the_best_depth(name, rate):
     found = Device(COSTS[name]).run(rate)
     assert found > max(0.985, 0.9 * best(COSTS[name], rate))
+
+
+def test_trials_pay_for_the_overlap_that_they_break():
+    # Guessing only just loses here, so it is tried as often as the balance allows.
+    assert Device(lambda n: 1 + 0.45 * n, resuming=1).run(0.3) > 0.99
 
 
 def test_it_follows_text_that_becomes_easy_to_guess_and_hard_again():

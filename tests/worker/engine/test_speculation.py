@@ -1,6 +1,7 @@
 """Guessing changes how soon tokens come, never which."""
 
 import random
+import time
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.reference import prompt, request
 from tests.support.worker import Worker
 from tests.worker.engine.test_grammar import GRAMMAR
 from worker.engine.speculation.lookup import Lookup
+from worker.engine.speculation.policy import PLAIN, Policy
 from worker.model.paged import PagedRunner
 
 
@@ -73,6 +75,26 @@ def test_guesses_cross_pages_take_no_second_pass_and_leave_a_snapshot(tmp_path, 
     (reply,) = local.generate(turn)
     assert reply.cached == 112
     assert_same([reply], LocalEngine(folder, speculate="off").generate(turn))
+
+
+def test_a_rollback_is_timed_with_its_own_step(tmp_path, monkeypatch):
+    local = LocalEngine(build.write(tmp_path / "model", "qwen3_5"), draft_tokens=2)
+    now, timed = [1.0], set()
+    rewind = PagedRunner.rewind
+
+    def slowly(*args):
+        now[0] += 1
+        rewind(*args)
+
+    def note(_, size, option, seconds, *rest):
+        timed.add((option.kind == PLAIN, seconds))
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(PagedRunner, "rewind", slowly)
+    monkeypatch.setattr(Policy, "record", note)
+    monkeypatch.setattr(Lookup, "guess", lambda _, tokens: [8, 8] * (len(tokens) % 8 < 3))
+    local.generate(request([7] * 21, 30, sampling=Sampling(logit_bias={7: 100})))
+    assert timed == {(True, 0), (False, 1)}
 
 
 @pytest.mark.parametrize("flags", [[], ["--speculate", "off"]])

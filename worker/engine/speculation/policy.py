@@ -25,6 +25,7 @@ _ALLOWANCE = 0.005  # is added to the balance at each step
 # The balance at first, what trials must leave of it for a run of bad luck, and its cap.
 _OPENING, _RESERVE, _MOST = 4.0, 1.0, 12.0
 _PLAIN_TRIAL_STEPS = 3  # Plain steps overlap, so it takes that many to time one.
+_MOST_RESUMING = 2  # Without its overlap a plain step takes at most this many. More is a stall.
 
 
 class Kind(NamedTuple):
@@ -103,6 +104,7 @@ class Policy:
         self.plain_seconds = 0.0  # that their tokens would have taken without guesses
         self._by_size: defaultdict[Size, _Timings] = defaultdict(_Timings)
         self._balance = _OPENING
+        self._last = PLAIN  # the kind of the last step
 
     def choose(self, size: Size, options: list[Option]) -> Option:
         """The first option is the plain step. This changes nothing, so it can be asked twice."""
@@ -131,13 +133,16 @@ class Policy:
         """`hits` is for each reply on average. A step is not `usual` if it waited for the host."""
         timings = self._by_size[size]
         timings.steps += 1
-        own = timings[option.kind]
+        own, resumes = timings[option.kind], option.kind == PLAIN != self._last
+        self._last = option.kind
         if usual:
             timings.record(option, seconds)
         if not (plain := timings[PLAIN].seconds):
             return
         # The balance is charged the kind's median time, so that one stall doesn't overdraw it.
         cost = timings.cost(option)
+        if resumes:  # It had no step to overlap, which is a cost of the guesses before it.
+            cost = min(max(1, seconds / plain), _MOST_RESUMING)
         if own.seconds:
             self.seconds += seconds
             self.plain_seconds += seconds * (1 + hits) / cost
