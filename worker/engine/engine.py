@@ -137,7 +137,7 @@ class Engine:
 
     def close(self) -> None:
         self.cancel_all()
-        self._pipeline.settle()
+        self._finish_writes()
         if self._disk_tier:
             self._disk_tier.flush()
         device.wait()
@@ -147,7 +147,7 @@ class Engine:
         if self._disk_tier is None:
             return False
         if self._disk_tier.due(busy=self.busy):
-            self._pipeline.settle()
+            self._finish_writes()
             self._disk_tier.save()
         return self._disk_tier.behind
 
@@ -165,11 +165,16 @@ class Engine:
             self._samplers.wait()
             self._report([])
 
+    def _finish_writes(self) -> None:
+        """Before the disk tier reads or writes pages."""
+        self._pipeline.settle()
+        self._runner.flush()
+
     def _restore(self, disk_tier: DiskTier) -> None:
         restoring = [each for each in self.scheduler.sequences.running if each.restoring]
         if not restoring:
             return
-        self._pipeline.settle()
+        self._finish_writes()
         began = time.perf_counter()
         deadline = began + SLICE_SECONDS
         for sequence in restoring:

@@ -56,6 +56,9 @@ class Runner(ABC):
     def launch(self) -> None:
         """Start the rest of what `forward` built. The step before must have given its tokens."""
 
+    def flush(self) -> None:  # noqa: B027 (a runner may defer nothing)
+        """Build any writes to pages that were put off, as the disk tier is about to use them."""
+
     def rewind(self, kept: list[Kept]) -> None:
         """Forget the last batch's wrong guesses."""
         raise NotImplementedError

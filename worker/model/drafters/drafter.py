@@ -39,6 +39,9 @@ class Drafter(ABC):
     def launch(self) -> None:
         """Start what `follow` built, behind the target's pass."""
 
+    def flush(self) -> None:  # noqa: B027 (a drafter may defer nothing)
+        """See `Runner.flush`."""
+
     @abstractmethod
     def rewind(self, kept: list[Kept]) -> None: ...
 
@@ -70,6 +73,9 @@ class DraftingRunner(Runner):
     def launch(self) -> None:
         self._target.launch()
         self._drafter.launch()
+
+    def flush(self) -> None:
+        self._drafter.flush()
 
     def rewind(self, kept: list[Kept]) -> None:
         self._target.rewind(kept)

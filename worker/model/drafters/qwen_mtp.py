@@ -9,9 +9,10 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
+import msgspec
 import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
@@ -38,6 +39,17 @@ from worker.model.runner import input_tokens
 _TARGETS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 _LEAST_WHOLE_NORM = 0.25  # See `_with_whole_norms`.
 _ONE_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.(.+)")
+# Writing a plain step's keys takes the host 1 ms, which is a twentieth of a quick step, and is
+# wasted while nothing is guessed. So this many such steps are written in one pass.
+_MOST_DEFERRED = 16
+
+
+class _Deferred(NamedTuple):
+    """A step of one token a row, whose keys are not yet in the head's cache."""
+
+    rows: list[Row]
+    tokens: mx.array
+    before: mx.array  # the target's hidden state at the token before each
 
 
 class Head(Module):
@@ -82,20 +94,46 @@ class QwenHead(HeadDrafter):
         layout = Layout([keys, last], model.kv_bits)
         super().__init__(model, target, layout, States(layout.states))
         self._layer = replace(cast(KVLayer, self.layout.layers[0]), skips=1)
+        self._deferred: list[_Deferred] = []  # consecutive steps of the same replies
+        self._flushed = False  # whether `flush` has built writes that no launch has taken
+
+    def prepare(self, batch: Batch) -> None:
+        super().prepare(batch)
+        if self._deferred and not _continues(batch.rows, self._deferred[-1].rows):
+            self.flush()
 
     def follow(self, batch: Batch, sampled: mx.array | None) -> None:
         rows, hidden, target, pool = batch.rows, self._target.hidden, self._target, self.pool
         assert hidden is not None
         inputs = input_tokens(rows, sampled), self._before(rows, hidden)
-        if all(row.decodes and row.count == rows[0].count for row in rows):
+        kept = self._keep_hidden(rows, hidden, [row.count for row in rows])
+        if plain := _is_plain(rows):
+            self._deferred.append(_Deferred(rows, *inputs))
+            if len(self._deferred) == _MOST_DEFERRED:
+                self.flush()
+        elif all(row.decodes and row.count == rows[0].count for row in rows):
             pool.arrays = target.run_head(self._write, rows, pool.arrays, *inputs)
         else:
             view = Packed(target.pages(pool.arrays), rows, None)
             with target.patched(view) as patches:
                 self._write(view, patches, *inputs)
-        self._built = pool.arrays + self._keep_hidden(rows, hidden, [row.count for row in rows])
+        self._built = pool.arrays + kept if self._flushed or not plain else []
+        self._flushed = False
+
+    def flush(self) -> None:
+        if not self._deferred:
+            return
+        steps, *columns = zip(*self._deferred, strict=True)
+        count, self._deferred, self._flushed = len(steps), [], True
+        rows = [  # The last step's page tables cover all the tokens.
+            msgspec.structs.replace(row, start=row.end - count, tokens=[0] * count, logits=count)
+            for row in steps[-1]
+        ]
+        inputs = (mx.stack(list(column), axis=1).flatten(0, 1) for column in columns)
+        self.pool.arrays = self._target.run_head(self._write, rows, self.pool.arrays, *inputs)
 
     def draft(self, rows: list[Row], ahead: int) -> mx.array:
+        self.flush()
         inputs = input_tokens(rows, None), self._hidden if ahead else self._last_hidden(rows)
         logits, self._hidden, self.pool.arrays = self._target.run_head(
             self._predict, rows, self.pool.arrays, *inputs
@@ -135,6 +173,15 @@ class QwenHead(HeadDrafter):
             source[firsts] = len(hidden) + np.arange(len(resumed))
             hidden = mx.concatenate([hidden, self._last_hidden(list(resumed.values()))])
         return hidden[mx.array(source)]
+
+
+def _is_plain(rows: list[Row]) -> bool:
+    return all(row.decodes and row.count == 1 for row in rows)
+
+
+def _continues(rows: list[Row], last: list[Row]) -> bool:
+    """Whether this is one more plain step of the same replies."""
+    return _is_plain(rows) and [(r.slot, r.start) for r in rows] == [(r.slot, r.end) for r in last]
 
 
 def _unattended(_: object, queries: mx.array, *args: object, **named: object) -> mx.array:

@@ -18,6 +18,7 @@ from worker.engine.pipeline import Pipeline
 from worker.engine.speculation.lookup import Lookup
 from worker.files import Misfit
 from worker.model.drafters.drafter import DraftingRunner
+from worker.model.drafters.qwen_mtp import QwenHead
 from worker.model.paged import PagedRunner
 
 HOT = Sampling(3.0, seed=1)  # The noise then decides most tokens, so random drafters often hit.
@@ -148,6 +149,42 @@ def test_it_keeps_up_through_steps_in_which_nothing_is_guessed(tmp_path, rounds,
         speculation, "propose", lambda s: speculation._steps % 21 > 18 and propose(s)
     )
     local.generate(*(request(prompt(length), 55, sampling=HOT) for length in (3, 25)))
+    assert worst_error(drafter, rounds) < 1e-3
+
+
+@pytest.mark.parametrize("attention", ["portable", "compiled"])
+def test_a_head_catches_up_on_replies_that_came_and_went_without_guesses(
+    tmp_path, rounds, monkeypatch, attention
+):
+    compilable.stand_in(monkeypatch.setattr)
+    target, drafter = pair(tmp_path, "head inside")
+    local = LocalEngine(target, draft_tokens=2, attention=attention)
+    asked = [request(prompt(n), count, sampling=HOT) for n, count in [(1, 60), (9, 25), (30, 7)]]
+    with monkeypatch.context() as quiet:
+        quiet.setattr(local.engine._speculation, "propose", lambda _: None)
+        replies = local.generate(*asked)
+    turns = [
+        request(each.prompt + reply.tokens + prompt(3), 6, sampling=HOT)
+        for each, reply in zip(asked, replies, strict=True)
+    ]
+    assert [reply.cached for reply in local.generate(*turns)] == [48, 32, 32]
+    assert worst_error(drafter, rounds) < 1e-3
+
+
+def test_plain_steps_share_a_heads_pass_and_are_saved_whole(tmp_path, rounds, monkeypatch):
+    target, drafter = pair(tmp_path, "head inside")
+    start = partial(LocalEngine, target, draft_tokens=2, disk_cache=1 << 30)
+    local, passes, write = start(), [], QwenHead._write
+    monkeypatch.setattr(QwenHead, "_write", lambda *args: passes.append(1) or write(*args))
+    monkeypatch.setattr(local.engine._speculation, "propose", lambda _: None)
+    monkeypatch.setattr("worker.cache.store._WORTH_SAVING", 0)  # The reply is too short for it.
+    local.engine.add(first := request(prompt(9), 99, sampling=HOT))
+    while len(local.replies[first.id].tokens) < 42:
+        local.engine.step()
+    assert len(passes) <= 4
+    local.engine.close()
+    turn = request(first.prompt + local.replies[first.id].tokens, 6, sampling=HOT)
+    assert start().generate(turn)[0].restored == 48
     assert worst_error(drafter, rounds) < 1e-3
 
 
