@@ -105,11 +105,17 @@ class PagedRunner(Runner):
         self._rewinder.rewind(kept)
 
     def run_head(
-        self, head: Callable[..., Any], rows: list[Row], pool: Arrays, *inputs: mx.array
+        self,
+        head: Callable[..., Any],
+        rows: list[Row],
+        pool: Arrays,
+        *inputs: mx.array,
+        rare: bool = False,
     ) -> Any:
         """Build a drafter's `head(view, patches, *inputs)`, compiled if a step of these rows is.
 
         The rows decode equally many tokens. `pool` is this runner's, or has the same page tables.
+        A `rare` pass is never compiled, since each of its many shapes would need a trace.
         """
 
         def run(
@@ -125,6 +131,7 @@ class PagedRunner(Runner):
                 return head(view, patches, *inputs)
 
         portable_rows, compiles = self._attention_for(rows)
+        compiles = compiles and not rare
         call = self._traced(self._traces[head], run) if compiles else run
         located = self._locate(rows, len(rows), self._width(rows, traced=compiles))
         return call(*located, pool, rows[0].count, portable_rows, *inputs)

@@ -130,7 +130,8 @@ class QwenHead(HeadDrafter):
             for row in steps[-1]
         ]
         inputs = (mx.stack(list(column), axis=1).flatten(0, 1) for column in columns)
-        self.pool.arrays = self._target.run_head(self._write, rows, self.pool.arrays, *inputs)
+        pool = self.pool
+        pool.arrays = self._target.run_head(self._write, rows, pool.arrays, *inputs, rare=True)
 
     def draft(self, rows: list[Row], ahead: int) -> mx.array:
         self.flush()

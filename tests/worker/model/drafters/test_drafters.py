@@ -163,6 +163,8 @@ def test_a_head_catches_up_on_replies_that_came_and_went_without_guesses(
     with monkeypatch.context() as quiet:
         quiet.setattr(local.engine._speculation, "propose", lambda _: None)
         replies = local.generate(*asked)
+    runner = local.engine._runner
+    assert runner._drafter._write not in runner._target._traces
     turns = [
         request(each.prompt + reply.tokens + prompt(3), 6, sampling=HOT)
         for each, reply in zip(asked, replies, strict=True)
