@@ -115,7 +115,7 @@ class IntegerRunner:
     def launch_early(self):
         pass
 
-    launch = launch_early
+    launch = flush = launch_early
 
 
 class IntegerTransfer:
