@@ -46,18 +46,20 @@ class Timed:
     """An engine, and a clock that runs only during its turns."""
 
     def __init__(self, folder: Path, options: Options) -> None:
-        self.said = 0
         self._arrivals: list[tuple[float, Output]] = []
         self._away = 0.0  # seconds between its turns
         self._left = time.perf_counter()
         self.engine, _ = startup.start(ModelFiles.of(folder), options, lambda _: None, self._note)
 
+    @property
+    def said(self) -> int:
+        return sum(len(output.tokens) for _, output in self._arrivals)
+
     def _note(self, outputs: list[Output]) -> None:
-        self.said += sum(len(output.tokens) for output in outputs)
         self._arrivals += [(time.perf_counter() - self._away, output) for output in outputs]
 
     def ask(self, requests: list[Generate]) -> None:
-        self.said, self._arrivals = 0, []
+        self._arrivals.clear()
         for request in requests:
             self.engine.add(request)
 

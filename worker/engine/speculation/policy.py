@@ -133,7 +133,8 @@ class Policy:
         """`hits` is for each reply on average. A step is not `usual` if it waited for the host."""
         timings = self._by_size[size]
         timings.steps += 1
-        own, resumes = timings[option.kind], option.kind == PLAIN != self._last
+        own = timings[option.kind]
+        resumes = option.kind == PLAIN and self._last != PLAIN
         self._last = option.kind
         if usual:
             timings.record(option, seconds)

@@ -12,13 +12,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
-import msgspec
 import numpy as np
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.normalization import RMSNorm
 from mlx_lm.models.cache import ArraysCache, KVCache
 from mlx_lm.models.qwen3_5 import DecoderLayer, TextModelArgs
+from msgspec import structs
 
 from protocol.files.drafters import DrafterFiles, in_head
 from protocol.files.folder import BUNDLED_HEADS
@@ -95,7 +95,6 @@ class QwenHead(HeadDrafter):
         super().__init__(model, target, layout, States(layout.states))
         self._layer = replace(cast(KVLayer, self.layout.layers[0]), skips=1)
         self._deferred: list[_Deferred] = []  # consecutive steps of the same replies
-        self._flushed = False  # whether `flush` has built writes that no launch has taken
 
     def prepare(self, batch: Batch) -> None:
         super().prepare(batch)
@@ -107,7 +106,7 @@ class QwenHead(HeadDrafter):
         assert hidden is not None
         inputs = input_tokens(rows, sampled), self._before(rows, hidden)
         kept = self._keep_hidden(rows, hidden, [row.count for row in rows])
-        if plain := _is_plain(rows):
+        if _is_plain(rows):
             self._deferred.append(_Deferred(rows, *inputs))
             if len(self._deferred) == _MOST_DEFERRED:
                 self.flush()
@@ -117,16 +116,16 @@ class QwenHead(HeadDrafter):
             view = Packed(target.pages(pool.arrays), rows, None)
             with target.patched(view) as patches:
                 self._write(view, patches, *inputs)
-        self._built = pool.arrays + kept if self._flushed or not plain else []
-        self._flushed = False
+        # Of deferred steps only the first has anything to launch, as it may follow a flush.
+        self._built = [] if len(self._deferred) > 1 else pool.arrays + kept
 
     def flush(self) -> None:
         if not self._deferred:
             return
         steps, *columns = zip(*self._deferred, strict=True)
-        count, self._deferred, self._flushed = len(steps), [], True
+        count, self._deferred = len(steps), []
         rows = [  # The last step's page tables cover all the tokens.
-            msgspec.structs.replace(row, start=row.end - count, tokens=[0] * count, logits=count)
+            structs.replace(row, start=row.end - count, tokens=[0] * count, logits=count)
             for row in steps[-1]
         ]
         inputs = (mx.stack(list(column), axis=1).flatten(0, 1) for column in columns)
