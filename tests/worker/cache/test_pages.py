@@ -38,7 +38,7 @@ def test_each_pool_of_a_store_is_copied_only_while_its_tokens_fit_in_scratch_mem
         pool.take(1)
         capacities.add(pool.capacity)
     *_, last_copied, cap = sorted(capacities)
-    assert 1000 < last_copied * geometry.page_size <= 2000
+    assert last_copied * geometry.page_size == 1088  # The next doubling would pass 2,000.
     assert cap == pool.total + 1
 
 
