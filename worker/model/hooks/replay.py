@@ -6,6 +6,7 @@ that would have computed them is never evaluated, and only the recurrences run.
 """
 
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -38,7 +39,9 @@ class Taps:
         def note(place: int, like: mx.array, compute: Callable[[], mx.array]) -> mx.array:
             value = compute()
             if like.shape[:2] == tokens.shape:
-                log[place].append(mx.array(value))  # A model may assign into the handle it gets.
+                # A model may assign into the handle that it gets. `copy` gives another handle to
+                # the same data, where `mx.array` would launch a kernel to copy it.
+                log[place].append(copy(value))
             return value
 
         self._install(patches, note)
@@ -49,7 +52,7 @@ class Taps:
 
         def recall(place: int, like: mx.array, compute: Callable[[], mx.array]) -> mx.array:
             logged = left[place] and like.shape[:2] == tokens.shape
-            return mx.array(left[place].pop()) if logged else compute()
+            return copy(left[place].pop()) if logged else compute()
 
         self._install(patches, recall)
 

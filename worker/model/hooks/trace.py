@@ -1,6 +1,7 @@
 """Watching a forward pass, to learn a model's structure without knowing its architecture."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,7 +33,7 @@ def trace(module: Any, forward: Callable[[], object]) -> list[Call]:
         unfinished.append(call)
         output = stock(*args, **named)
         # The call keeps its own handle, as the model may assign into the array that it is given.
-        unfinished.pop().output = mx.array(output) if isinstance(output, mx.array) else output
+        unfinished.pop().output = copy(output) if isinstance(output, mx.array) else output
         return output
 
     with Patches() as patches:
