@@ -5,10 +5,14 @@ import random
 import pytest
 
 from benchmarks.speculation.simulated import speed_up
+from protocol.frames import Generate
+from worker.cache.allocation import Allocation
+from worker.engine.sequence import Sequence
 from worker.engine.speculation.acceptance import Acceptance
+from worker.engine.speculation.guesses import Speculation
 from worker.engine.speculation.policy import Kind, Option, Policy, Size
 
-DEPTHS = (0, 1, 2, 3, 4, 6)
+DEPTHS = (0, 1, 2, 3, 4, 7)
 
 
 class Device:
@@ -64,6 +68,22 @@ def test_trials_pay_for_the_overlap_that_they_break():
     assert Device(lambda n: 1 + 0.45 * n, resuming=1).run(0.3) > 0.99
 
 
+@pytest.mark.parametrize("share", [0.2, 0.3, 0.4])
+def test_steps_that_end_a_page_count_though_most_steps_do_not(share):
+    # Guessing would gain a tenth at the usual step's time, and loses at the mean.
+    rng = random.Random(1)
+    usual = [sum(0.8**at for at in range(1 + n)) / 1.1 for n in range(1 + max(DEPTHS))]
+    device = Device(lambda n: usual[n] * (1 + (rng.random() < share)) if n else 1)
+    assert device.run(0.8) > 0.98  # Charging each step its kind's median gives 0.94 to 0.974.
+
+
+def test_a_clear_gain_is_taken_again_soon_after_a_slow_spell():
+    device = Device(COSTS["a quarter each"])
+    device.run(0.95, tokens=500)
+    device.run(0.95, tokens=60, plain=lambda _: 4)
+    assert device.run(0.95, tokens=500) > 0.75 * best(device.cost, 0.95)
+
+
 def test_it_follows_text_that_becomes_easy_to_guess_and_hard_again():
     device = Device(COSTS["a quarter each"])
     rates = [device.run(rate) for rate in (0.05, 0.9, 0.05)]
@@ -91,6 +111,23 @@ def test_it_stops_guessing_soon_after_plain_steps_have_become_faster():
     device = Device(COSTS["a quarter each"])
     device.run(0.8, plain=lambda _: 2)
     assert device.run(0.1) > 0.97
+
+
+@pytest.mark.parametrize(("streams", "delays"), [(4, {0}), (5, set(range(8)))])
+def test_after_many_refusals_a_copy_is_still_noticed_and_the_answer_holds(streams, delays):
+    found = set()
+    for idle in range(20, 28):
+        speculation = Speculation()
+        speculation.policy.choose = lambda _, options: options[-1]
+        replies = [Sequence(Generate(at, [1, 2, 3, 4, 5], 99), at) for at in range(streams)]
+        for reply in replies:
+            reply.allocation = Allocation(1, has_sampled=True)
+        assert not any(speculation.propose(replies) for _ in range(idle))
+        replies[0].expect(0)
+        replies[0].receive([1, 2, 3])
+        found.add(next(step for step in range(99) if speculation.propose(replies)))
+        assert speculation.propose(replies).copied == {replies[0]: [4, 5, 1]}
+    assert found == delays
 
 
 @pytest.mark.parametrize("name", ["27B", "35B-A3B"])

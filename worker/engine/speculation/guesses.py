@@ -20,11 +20,16 @@ Guesses = dict[Sequence, list[int]]
 Draft = Callable[[list[Sequence], int], Guesses]  # gives each reply that many drafted guesses
 
 # There are few depths, because each is timed, and on a GPU compiled, for each batch size.
-_DRAFT_DEPTHS = (1, 2, 3, 4, 6)
+# With the known token, 7 makes a row of 8, which shares lookup's trace and needs no padding.
+_DRAFT_DEPTHS = (1, 2, 3, 4, 7)
 _LOOKUP_DEPTHS = (1, 3, 7, 15)
 _DRAFT_PRIOR = 0.7
 _LOOKUP_PRIORS = (0.6, 0.6, 0.6, 0.8, 0.9)  # by the bit length of how far lookup offers to guess
 _NO_GUESS = Option(PLAIN, 0, 0)
+# Weighing the options takes the host 1% of a quick step, and looking up 16 replies as much again.
+# So after this many refusals in a row, only one step in as many is weighed.
+_REST = 8
+_FEW_STREAMS = 4  # Up to this many are looked up even then, so that a copy is noticed at once.
 
 
 class Proposal(NamedTuple):
@@ -59,19 +64,16 @@ class Speculation:
         self._counts: dict[Sequence, int] = {}  # of each reply's guesses in it, without padding
         self._size = Size(0, 0)  # of the step that was last proposed for
         self._steps = 0
+        self._refusals = 0  # proposals in a row that came to nothing
 
     def propose(self, streams: list[Sequence]) -> Proposal | None:
         """What the next decode step should guess. This needs no device, and can be asked twice."""
         if not streams:
             return None
         self._size = Size.of(len(streams), sum(each.length for each in streams))
-        offered = {each: copy for each in streams if (copy := self._look_up(each))}
-        proposals = [*self._drafted(streams, offered), *self._copied(streams, offered)]
-        if not proposals or self._fixed:
-            return proposals[0] if proposals else None
-        by_option = {proposal.option: proposal for proposal in reversed(proposals)}
-        options = [_NO_GUESS, *(proposal.option for proposal in proposals)]
-        return by_option.get(self.policy.choose(self._size, options))
+        proposal = self._weigh(streams)
+        self._refusals = 0 if proposal else self._refusals + 1
+        return proposal
 
     def guess(self, streams: list[Sequence], proposal: Proposal, draft: Draft) -> Guesses:
         self._made, depth = proposal, proposal.depth
@@ -99,6 +101,20 @@ class Speculation:
         # By now `_size` is the next step's. A plain step's time counts only if the two sizes match.
         usual = bool(hits) or (usual and self._size.rows == Size.of(rows, 0).rows)
         self.policy.record(self._size, made.option, seconds, total / rows, usual)
+
+    def _weigh(self, streams: list[Sequence]) -> Proposal | None:
+        rests = not self._fixed and self._refusals > _REST and self._refusals % _REST
+        if rests and len(streams) > _FEW_STREAMS:
+            return None
+        offered = {each: copy for each in streams if (copy := self._look_up(each))}
+        if rests and not offered:
+            return None
+        proposals = [*self._drafted(streams, offered), *self._copied(streams, offered)]
+        if not proposals or self._fixed:
+            return proposals[0] if proposals else None
+        by_option = {proposal.option: proposal for proposal in reversed(proposals)}
+        options = [_NO_GUESS, *(proposal.option for proposal in proposals)]
+        return by_option.get(self.policy.choose(self._size, options))
 
     def _look_up(self, sequence: Sequence) -> list[int]:
         if sequence not in self._lookups:

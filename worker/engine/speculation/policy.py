@@ -13,19 +13,22 @@ from typing import NamedTuple
 
 from worker.cache.geometry import BATCH_SIZES
 
-_LEAST_SAMPLES, _MOST_SAMPLES = 3, 9  # timings of a kind. Its first may compile, so is left out.
-_SURPRISE = 0.15  # A trial whose time is this far off has its kind timed afresh.
+# A kind's time is a mean, as a recurrent model's steps take longer wherever they end a page.
+_LEAST_SAMPLES, _MOST_SAMPLES = 3, 16  # timings of a kind. Its first may compile, so is left out.
+_STALL = 2.5  # A step counts for at most this many times its kind's usual time.
+_SURPRISE = 0.3  # A trial whose time is this far off has its kind timed afresh.
 _SHORT_CONTEXT = 4096  # tokens of all the replies. Beyond it, each doubling is timed anew.
 _MARGIN = 1.03  # Guessing must be expected to beat plain steps by this factor.
 # A kind that isn't the best is tried again as often as wastes this share of the time.
 _TRIAL_SHARE, _LEAST_INTERVAL = 0.0025, 32
-# The balance is the time that guessing has saved, in plain steps. While it is overdrawn nothing is
-# guessed, so however wrong the estimates are, no more than the allowance is lost.
+# The balance is the time that guessing has saved, in plain steps. While it is overdrawn there are
+# no trials and no close calls, so errors in the estimates lose little more than the allowance.
 _ALLOWANCE = 0.005  # is added to the balance at each step
+# A device that slows down can overdraw it too, so this gain is still taken, up to this debt.
+_CLEAR_GAIN, _MOST_DEBT = 1.5, 12.0
 # The balance at first, what trials must leave of it for a run of bad luck, and its cap.
 _OPENING, _RESERVE, _MOST = 4.0, 1.0, 12.0
 _PLAIN_TRIAL_STEPS = 3  # Plain steps overlap, so it takes that many to time one.
-_MOST_RESUMING = 2  # Without its overlap a plain step takes at most this many. More is a stall.
 
 
 class Kind(NamedTuple):
@@ -58,7 +61,7 @@ class Size(NamedTuple):
 @dataclass
 class _Timing:
     samples: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
-    seconds: float = 0.0  # their median, once there are enough
+    seconds: float = 0.0  # their mean, once there are enough
     anchor: float = 0.0  # `seconds` as of the last time that the device's pace changed
     guesses: float = 0.0
     tried_at: int | None = None
@@ -79,7 +82,9 @@ class _Timings(defaultdict[Kind, _Timing]):
         if self.steps - last >= _LEAST_INTERVAL and abs(own.seconds / seconds - 1) > _SURPRISE:
             own.samples.clear()
         own.samples.append(seconds)
-        own.seconds = median(own.samples) if len(own.samples) >= _LEAST_SAMPLES else 0.0
+        most = _STALL * median(own.samples)
+        mean = sum(min(sample, most) for sample in own.samples) / len(own.samples)
+        own.seconds = mean if len(own.samples) >= _LEAST_SAMPLES else 0.0
         if own.seconds and abs(own.anchor / own.seconds - 1) > _SURPRISE:
             # The device has changed its pace, as when another model starts or stops using it.
             if own.anchor and len(own.samples) == _MOST_SAMPLES:
@@ -109,7 +114,7 @@ class Policy:
     def choose(self, size: Size, options: list[Option]) -> Option:
         """The first option is the plain step. This changes nothing, so it can be asked twice."""
         timings, plain = self._by_size[size], options[0]
-        if self._balance <= 0 or not timings[PLAIN].seconds:
+        if self._balance <= -_MOST_DEBT or not timings[PLAIN].seconds:
             return plain
 
         def rate(option: Option) -> float:
@@ -117,6 +122,8 @@ class Policy:
 
         timed = [option for option in options if timings[option.kind].seconds]
         best = max(timed, key=lambda option: _MARGIN if option is plain else rate(option))
+        if self._balance <= 0:
+            return best if rate(best) > _CLEAR_GAIN else plain
         for option in options:
             own, cost = timings[option.kind], timings.cost(option)
             risk = max(0, cost - 1 - option.hits)
@@ -133,20 +140,20 @@ class Policy:
         """`hits` is for each reply on average. A step is not `usual` if it waited for the host."""
         timings = self._by_size[size]
         timings.steps += 1
-        own = timings[option.kind]
-        resumes = option.kind == PLAIN and self._last != PLAIN
+        own, resumes = timings[option.kind], self._last != PLAIN
         self._last = option.kind
         if usual:
             timings.record(option, seconds)
         if not (plain := timings[PLAIN].seconds):
             return
-        # The balance is charged the kind's median time, so that one stall doesn't overdraw it.
-        cost = timings.cost(option)
-        if resumes:  # It had no step to overlap, which is a cost of the guesses before it.
-            cost = min(max(1, seconds / plain), _MOST_RESUMING)
+        if option.kind == PLAIN:
+            # After guesses it has no step to overlap, which is a cost of those guesses.
+            cost = min(max(1, seconds / plain), _STALL) if resumes else 1
+        elif own.seconds:  # Its own time is charged, since an estimate that is low gets chosen.
+            cost = min(seconds, _STALL * own.seconds) / plain
+        else:  # A kind's first step may compile, which happens once and is not held against it.
+            cost = min(timings.cost(option), seconds / plain) if own.samples else 1 + hits
         if own.seconds:
             self.seconds += seconds
             self.plain_seconds += seconds * (1 + hits) / cost
-        else:  # A kind's first step may compile, which happens once and is not held against it.
-            cost = min(cost, seconds / plain) if own.samples else 1 + hits
         self._balance = min(_MOST, self._balance + 1 + hits - cost + _ALLOWANCE)
