@@ -37,6 +37,7 @@ from worker.model.drafters.qwen_mtp import Head
 from worker.options import Options
 
 _ROWS = [(1, 0.8), (4, 0.8), (16, 0.8), (1, 0.3), (16, 0.3)]  # streams, and acceptance
+_LONE_RUNS = 3  # One stream gets this many times the runs, as it has the fewest guesses to average.
 _TEMPERATURE = 1e4
 _WARM_UP_TOKENS = 16
 _TURN_SECONDS = 1.0  # A turn's first step has none to overlap, so a turn must hold many.
@@ -148,9 +149,10 @@ def controlled(folder: Path, tokens: int, runs: int, memory: int, attention: Any
             race([off], streams, _WARM_UP_TOKENS, rng)
             race([on], streams, tokens, rng)  # in full, as it has costs to learn
             before = on.engine.load().guessed
-            pairs = [race([off, on], streams, tokens, rng) for _ in range(runs)]
+            count = runs * (_LONE_RUNS if streams == 1 else 1)
+            pairs = [race([off, on], streams, tokens, rng) for _ in range(count)]
             plain, ours = (rate(*windows) for windows in zip(*pairs, strict=True))
             ratios = ", ".join(f"{rate(own) / rate(other):.2f}" for other, own in pairs)
-            guesses = (on.engine.load().guessed - before) / (streams * tokens * runs)
+            guesses = (on.engine.load().guessed - before) / (streams * tokens * count)
             figures = f"{plain:.1f} | {ours:.1f} | {ours / plain:.2f} | {ratios} | {guesses:.2f}"
             click.echo(f"| {streams} | {wanted[0]:.0%} | {figures} |")
