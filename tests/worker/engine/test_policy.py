@@ -1,6 +1,7 @@
 """The choice of depth, on made-up costs and a made-up clock."""
 
 import random
+from statistics import fmean
 
 import pytest
 
@@ -13,14 +14,15 @@ from worker.engine.speculation.guesses import Speculation
 from worker.engine.speculation.policy import Kind, Option, Policy, Size
 
 DEPTHS = (0, 1, 2, 3, 4, 7)
+SEEDS = range(10)
 
 
 class Device:
     """`cost` is a step's time at each depth, in plain steps."""
 
-    def __init__(self, cost, noise=0.05, resuming=0):
+    def __init__(self, cost, noise=0.05, resuming=0, seed=0):
         self.policy, self.acceptance = Policy(), Acceptance(0.7)
-        self.cost, self.noise, self.rng, self.steps = cost, noise, random.Random(0), 0
+        self.cost, self.noise, self.rng, self.steps = cost, noise, random.Random(seed), 0
         self.resuming, self.guessed = resuming, False  # A plain step after guesses costs this more.
 
     def run(self, rate, tokens=4000, rows=1, context=lambda _: 0, plain=lambda _: 1):
@@ -77,11 +79,38 @@ def test_steps_that_end_a_page_count_though_most_steps_do_not(share):
     assert device.run(0.8) > 0.98  # Charging each step its kind's median gives 0.94 to 0.974.
 
 
-def test_a_clear_gain_is_taken_again_soon_after_a_slow_spell():
-    device = Device(COSTS["a quarter each"])
-    device.run(0.95, tokens=500)
-    device.run(0.95, tokens=60, plain=lambda _: 4)
-    assert device.run(0.95, tokens=500) > 0.75 * best(device.cost, 0.95)
+def test_a_clear_gain_outlasts_a_device_that_slows_down():
+    for seed in SEEDS:
+        device = Device(COSTS["a quarter each"], seed=seed)
+        device.run(0.8, tokens=500)
+        assert device.run(0.8, tokens=1000, plain=lambda _: 3) > 0.9 * best(device.cost, 0.8)
+
+
+def test_guessing_comes_back_after_a_slow_spell():
+    for seed in SEEDS:
+        device = Device(COSTS["a quarter each"], seed=seed)
+        device.run(0.95, tokens=500)
+        device.run(0.95, tokens=60, plain=lambda _: 4)
+        assert device.run(0.95, tokens=1000) > 0.985
+        assert device.run(0.95, tokens=500) > 0.75 * best(device.cost, 0.95)
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_hard_text_after_easy_text_leaves_no_long_debt(rows):
+    for seed in SEEDS:
+        device = Device(COSTS["nearly free"], seed=seed)
+        device.run(0.9, tokens=1000)
+        assert device.run(0, tokens=500) > 0.96  # It spends the 12 steps that it had saved.
+        assert device.run(0.8, tokens=1500, rows=rows) > 1.5
+
+
+def test_a_plain_step_that_has_become_a_little_faster_is_noticed():
+    rates = []
+    for seed in SEEDS:
+        device = Device(COSTS["a quarter each"], noise=0.02, seed=seed)
+        device.run(0.8, tokens=2000, plain=lambda _: 1.29)
+        rates.append(device.run(0.2, tokens=1500))
+    assert fmean(rates) > 0.97
 
 
 def test_it_follows_text_that_becomes_easy_to_guess_and_hard_again():

@@ -12,22 +12,19 @@ from statistics import median
 from typing import NamedTuple
 
 from worker.cache.geometry import BATCH_SIZES
+from worker.engine.speculation.balance import Balance
 
 # A kind's time is a mean, as a recurrent model's steps take longer wherever they end a page.
 _LEAST_SAMPLES, _MOST_SAMPLES = 3, 16  # timings of a kind. Its first may compile, so is left out.
 _STALL = 2.5  # A step counts for at most this many times its kind's usual time.
-_SURPRISE = 0.3  # A trial whose time is this far off has its kind timed afresh.
+# A trial whose time is this far off has its kind timed afresh. Plain steps vary less than others.
+_SURPRISE, _PLAIN_SURPRISE = 0.3, 0.15
 _SHORT_CONTEXT = 4096  # tokens of all the replies. Beyond it, each doubling is timed anew.
 _MARGIN = 1.03  # Guessing must be expected to beat plain steps by this factor.
 # A kind that isn't the best is tried again as often as wastes this share of the time.
 _TRIAL_SHARE, _LEAST_INTERVAL = 0.0025, 32
-# The balance is the time that guessing has saved, in plain steps. While it is overdrawn there are
-# no trials and no close calls, so errors in the estimates lose little more than the allowance.
-_ALLOWANCE = 0.005  # is added to the balance at each step
-# A device that slows down can overdraw it too, so this gain is still taken, up to this debt.
-_CLEAR_GAIN, _MOST_DEBT = 1.5, 12.0
-# The balance at first, what trials must leave of it for a run of bad luck, and its cap.
-_OPENING, _RESERVE, _MOST = 4.0, 1.0, 12.0
+_CLEAR_GAIN = 1.5  # A gain this large is still taken if only slow steps overdrew the balance.
+_RESERVE = 1.0  # Trials must leave this much of the balance, for a run of bad luck.
 _PLAIN_TRIAL_STEPS = 3  # Plain steps overlap, so it takes that many to time one.
 
 
@@ -79,7 +76,8 @@ class _Timings(defaultdict[Kind, _Timing]):
         last, own.tried_at, own.guesses = own.tried_at, self.steps, option.guesses
         if last is None:
             return
-        if self.steps - last >= _LEAST_INTERVAL and abs(own.seconds / seconds - 1) > _SURPRISE:
+        surprise = _PLAIN_SURPRISE if option.kind == PLAIN else _SURPRISE
+        if self.steps - last >= _LEAST_INTERVAL and abs(own.seconds / seconds - 1) > surprise:
             own.samples.clear()
         own.samples.append(seconds)
         most = _STALL * median(own.samples)
@@ -108,13 +106,14 @@ class Policy:
         self.seconds = 0.0  # that decode steps have taken
         self.plain_seconds = 0.0  # that their tokens would have taken without guesses
         self._by_size: defaultdict[Size, _Timings] = defaultdict(_Timings)
-        self._balance = _OPENING
+        self._balance = Balance()
         self._last = PLAIN  # the kind of the last step
 
     def choose(self, size: Size, options: list[Option]) -> Option:
         """The first option is the plain step. This changes nothing, so it can be asked twice."""
         timings, plain = self._by_size[size], options[0]
-        if self._balance <= -_MOST_DEBT or not timings[PLAIN].seconds:
+        saved = self._balance.saved
+        if (saved <= 0 and not self._balance.guesses_held) or not timings[PLAIN].seconds:
             return plain
 
         def rate(option: Option) -> float:
@@ -122,12 +121,12 @@ class Policy:
 
         timed = [option for option in options if timings[option.kind].seconds]
         best = max(timed, key=lambda option: _MARGIN if option is plain else rate(option))
-        if self._balance <= 0:
+        if saved <= 0:
             return best if rate(best) > _CLEAR_GAIN else plain
         for option in options:
             own, cost = timings[option.kind], timings.cost(option)
             risk = max(0, cost - 1 - option.hits)
-            if option is best or (option is not plain and self._balance - risk < _RESERVE):
+            if option is best or (option is not plain and saved - risk < _RESERVE):
                 continue
             waste = (cost - (1 + option.hits) / rate(best)) / timings.cost(best)
             waste *= _PLAIN_TRIAL_STEPS if option is plain else 1
@@ -142,6 +141,7 @@ class Policy:
         timings.steps += 1
         own, resumes = timings[option.kind], self._last != PLAIN
         self._last = option.kind
+        expected = timings.cost(option) if own.seconds and timings[PLAIN].seconds else None
         if usual:
             timings.record(option, seconds)
         if not (plain := timings[PLAIN].seconds):
@@ -156,4 +156,4 @@ class Policy:
         if own.seconds:
             self.seconds += seconds
             self.plain_seconds += seconds * (1 + hits) / cost
-        self._balance = min(_MOST, self._balance + 1 + hits - cost + _ALLOWANCE)
+        self._balance.record(1 + hits, cost, expected or cost)
