@@ -116,7 +116,7 @@ def write_head(target: Path, folder: Path) -> Path:
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--tokens", default=256, show_default=True, help="Of each reply.")
-@click.option("--runs", default=3, show_default=True, help="Timed; thrice that for one stream.")
+@click.option("--runs", default=3, show_default=True, help="After a warm-up; 3x for one stream.")
 @click.option("--memory", default="8GB", type=parse_size, help="For pages, and again for state.")
 @click.option("--attention", type=click.Choice(ATTENTION_PATHS))
 def controlled(folder: Path, tokens: int, runs: int, memory: int, attention: Any) -> None:

@@ -1,7 +1,7 @@
 """The choice of depth, on made-up costs and a made-up clock."""
 
 import random
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 
@@ -84,6 +84,16 @@ def test_a_clear_gain_outlasts_a_device_that_slows_down():
         device = Device(COSTS["a quarter each"], seed=seed)
         device.run(0.8, tokens=500)
         assert device.run(0.8, tokens=1000, plain=lambda _: 3) > 0.9 * best(device.cost, 0.8)
+
+
+def test_a_clear_gain_is_usually_taken_again_soon_after_a_slow_spell():
+    rates = []
+    for seed in SEEDS:
+        device = Device(COSTS["a quarter each"], seed=seed)
+        device.run(0.95, tokens=500)
+        device.run(0.95, tokens=60, plain=lambda _: 4)
+        rates.append(device.run(0.95, tokens=500))
+    assert min(rates[0], median(rates)) > 0.75 * best(device.cost, 0.95)
 
 
 def test_guessing_comes_back_after_a_slow_spell():

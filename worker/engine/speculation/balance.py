@@ -1,17 +1,19 @@
 """The time that guessing has saved, in plain steps, over all batch sizes.
 
-While it is overdrawn the policy makes no trials and no close calls, so errors in its estimates lose
+While it is overdrawn the policy takes only clear gains, or none, so errors in its estimates lose
 little more than the allowance.
 """
 
-_OPENING, _MOST = 4.0, 12.0
-_ALLOWANCE = 0.005  # is added at each step
-_MOST_DEBT = 2.0  # for slow steps alone. The allowance takes 400 steps to repay it.
+_OPENING, _MOST = 4.0, 12.0  # the balance at first, and its cap
+_ALLOWANCE = 0.005  # Each step adds this to the balance, which pays for trials.
+_MOST_DEBT = 2.0  # Slow steps alone can leave this debt, which the allowance repays in 400 steps.
 
 
 class Balance:
-    """A device that slows down overdraws it too, until plain steps are timed again. That says
-    nothing against guessing, so it is told apart from a debt for wrong guesses.
+    """Tells a debt for wrong guesses from a debt for slow steps.
+
+    When a device slows down, steps with guesses look costly until plain steps are timed again.
+    That debt is no reason to stop guessing.
     """
 
     def __init__(self) -> None:

@@ -141,6 +141,7 @@ class Policy:
         timings.steps += 1
         own, resumes = timings[option.kind], self._last != PLAIN
         self._last = option.kind
+        # The expected cost is read first, as recording this step's time will change it.
         expected = timings.cost(option) if own.seconds and timings[PLAIN].seconds else None
         if usual:
             timings.record(option, seconds)
